@@ -1,6 +1,7 @@
 // Combine in throughput mode. Each rank streams its rows straight back to their source, which sums a token as
 // soon as it holds all of its rows. No host sums for another, so the result does not depend on the placement.
 
+#include "ep/chunk_writer.h"
 #include "ep/throughput.h"
 
 namespace stretto::ep {
@@ -28,6 +29,7 @@ class Combiner final : public Operation {
     weights_at_ = whole_lines(row_bytes_);
     record_bytes_ = std::max(kCacheLine, weights_at_ + whole_lines(topk_ * sizeof(float)));
     sent_.assign(session.by_rank.size(), 0);
+    writers_.resize(sent_.size());
     cursors_.resize(ranks_);
     own_row_ = route->received[me_].begin;
     exchange.begin({.call = static_cast<int64_t>(Call::kCombine),
@@ -74,12 +76,15 @@ class Combiner final : public Operation {
     const int64_t rows = std::min(chunk_rows(session, exchange.audiences()[audience], record_bytes_),
                                   all.count - sent_[audience]);
     const BlockPtr block = exchange.allocate(sizeof(ChunkHeader) + rows * record_bytes_);
+    ChunkWriter& writer = writers_[audience];
+    writer.begin(session.kernels, exchange.audiences()[audience]);
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t row = all.begin + sent_[audience]++;
       std::byte* to = block->data() + sizeof(ChunkHeader) + i * record_bytes_;
-      copy_bytes(to, data_of(input_.x) + row * row_bytes_, row_bytes_);
+      writer.copy(to, data_of(input_.x) + row * row_bytes_, row_bytes_);
       copy_bytes(to + weights_at_, weights_ + row * topk_, topk_ * sizeof(float));
     }
+    writer.end(rows);
     new (block->data()) ChunkHeader{rows, sent_[audience] == all.count};
     exchange.send(audience, block);
   }
@@ -140,8 +145,9 @@ class Combiner final : public Operation {
   int64_t row_bytes_ = 0;
   int64_t weights_at_ = 0;  // in a record, after the row
   int64_t record_bytes_ = 0;
-  std::vector<int64_t> sent_;    // by audience
-  std::vector<Cursor> cursors_;  // by source
+  std::vector<int64_t> sent_;         // by audience
+  std::vector<ChunkWriter> writers_;  // by audience
+  std::vector<Cursor> cursors_;       // by source
   int64_t own_row_ = 0;
   int64_t token_ = 0;
   std::vector<const void*> rows_;

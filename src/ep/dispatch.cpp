@@ -2,6 +2,7 @@
 // expert. Each host then gets one stream with the tokens that any of its ranks needs, and each rank takes its
 // own.
 
+#include "ep/chunk_writer.h"
 #include "ep/throughput.h"
 
 namespace stretto::ep {
@@ -194,6 +195,7 @@ class Dispatcher final : public Operation {
       result.scales = session.outputs.dense(x_.scales->layout.dtype, {route->rows, signature_.scales});
     streaming_ = should_stream(route->rows * row_bytes_);
     next_token_.assign(session.by_host.size(), 0);
+    writers_.resize(next_token_.size());
     ended_.assign(ranks_, false);
     for (const Range rows : route->received) next_row_.push_back(rows.begin);
   }
@@ -232,8 +234,11 @@ class Dispatcher final : public Operation {
     int64_t& token = next_token_[index];
     const int64_t capacity = std::min(chunk_rows(session, audience, record.bytes), route.tokens - token);
     const BlockPtr block = exchange.allocate(sizeof(ChunkHeader) + capacity * record.bytes);
+    ChunkWriter& writer = writers_[index];
+    writer.begin(session.kernels, audience);
     int64_t rows = 0;
-    for (int64_t kept = 0; token < route.tokens && rows < capacity && kept < 16 * capacity; ++token) {
+    int64_t kept = 0;
+    for (; token < route.tokens && rows < capacity && kept < 16 * capacity; ++token) {
       const uint8_t* in_rank = &route.in_rank[token * ranks_];
       const auto is_reader = [&](int rank) {
         return in_rank[rank] != 0 && rank != me_ && exchange.takes_part(rank);
@@ -248,13 +253,14 @@ class Dispatcher final : public Operation {
         std::memset(to + record.readers, 0, record.row - record.readers);
         for (const int rank : audience.ranks)
           to[record.readers + session.mesh.placement().slot[rank]] = static_cast<std::byte>(is_reader(rank));
-        copy_bytes(to + record.row, from.row, row_bytes_);
+        writer.copy(to + record.row, from.row, row_bytes_);
       }
       if (audience.gateway < 0 && in_rank[me_] != 0) {
         store(from, next_row_[me_]++);
         ++kept;
       }
     }
+    writer.end(rows + kept);
     if (token == route.tokens) token = kFinished;
     new (block->data()) ChunkHeader{rows, token == kFinished};
     block->bytes = sizeof(ChunkHeader) + rows * record.bytes;
@@ -324,9 +330,10 @@ class Dispatcher final : public Operation {
   const float* weights_ = nullptr;
   Range experts_;
   bool streaming_ = false;
-  std::vector<int64_t> next_token_;  // by audience
-  std::vector<int64_t> next_row_;    // by source
-  std::vector<bool> ended_;          // by source
+  std::vector<int64_t> next_token_;   // by audience
+  std::vector<ChunkWriter> writers_;  // by audience
+  std::vector<int64_t> next_row_;     // by source
+  std::vector<bool> ended_;           // by source
 };
 
 template <class... Arguments>
