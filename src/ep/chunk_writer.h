@@ -1,8 +1,9 @@
 // Copies rows into one audience's chunks, through the caches or past them.
 //
-// A chunk's lines were last held by a reader. If that shares a cache with the writer, plain stores are fastest.
-// If it is on another die or socket, each line must first be fetched back, and streaming stores win. Threads
-// move and virtual machines hide their dies, so the writer times both ways instead of asking the topology.
+// A chunk's lines were last held by a reader. If that shares a cache with the writer, plain stores are
+// fastest. If it is on another die or socket, each line must first be fetched back, and streaming stores win.
+// Threads move and virtual machines hide their dies, so the writer times both ways instead of asking the
+// topology.
 #pragma once
 
 #include <algorithm>
