@@ -165,6 +165,9 @@ void paged(const PagedQueries& queries, const CachePages& pages, const PagedBatc
   cpu::Call call(execution);
   if (element_count(shape) == 0) return;
 
+  // bfloat16 products would round any other kind of cache a second time.
+  const DType query_dtype = queries.query.layout.dtype;
+  const DType dtype = pages.keys.layout.dtype == query_dtype ? query_dtype : DType::kFloat32;
   cpu::Flash::Problem problem{.sequences = {},
                               .heads = shape[1],
                               .key_heads = sizes.heads,
@@ -172,7 +175,8 @@ void paged(const PagedQueries& queries, const CachePages& pages, const PagedBatc
                                           .value_size = sizes.sizes[1],
                                           .scale = scale,
                                           .softcap = options.softcap,
-                                          .dtype = queries.query.layout.dtype},
+                                          .dtype = dtype,
+                                          .query_dtype = query_dtype},
                               .window = checked.window,
                               .precision = queries.precision,
                               .int8_scores = options.int8_scores};

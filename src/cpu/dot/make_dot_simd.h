@@ -30,7 +30,7 @@ constexpr Dot make_register_dot(const char* instruction, double speedup = Math::
   if constexpr (Math::kInteger) {
     dot.weigh_directly = weigh_directly<Math, RoughWeights>;
   } else {
-    dot.weigh_directly = weigh_directly<Math, PairedWeights<Math>>;
+    dot.weigh_directly = weigh_directly<Math, PairedWeights<Math, RoughWeights>>;
   }
   return dot;
 }

@@ -127,15 +127,16 @@ struct RoughWeights : FloatWeights {
 };
 
 /// Writes them as pairs of bfloat16.
-template <class Math>
-struct PairedWeights : RoughWeights {
+template <class Math, class Weights>
+struct PairedWeights : Weights {
   static constexpr int kKeys = 2;
   static STRETTO_INLINE Vec pack(const Vec* weights) { return from_bits(Math::pair(weights[0], weights[1])); }
 };
 
+/// Not rough: bfloat16 queries always come this way, and their log-sum-exp is good to float32.
 template <class Math>
 void paired_softmax_step(const SoftmaxStep& step, int64_t words) {
-  softmax_step<PairedWeights<Math>>(step);
+  softmax_step<PairedWeights<Math, FloatWeights>>(step);
   const Block& scores = step.scores;
   for (int64_t i = (scores.rows + 1) / 2 * scores.pitch; i < words * scores.pitch; i += kLanes)
     store(scores.data + i, splat(0));
