@@ -195,6 +195,15 @@ TEST_P(NarrowAttention, SixteenAndEightBitProductsTakeEveryOption) {
   });
 }
 
+TEST_P(NarrowAttention, LogSumExpOfBfloat16InputsIsGoodToFloat32) {
+  Model m;
+  AttentionCase c(m, {.queries = 50, .keys = 333, .key_size = 64, .dtype = DType::kBFloat16});
+  const std::vector<Numbers> expected =
+      c.expected([](int64_t, int64_t, int64_t, int64_t, double score) { return score; });
+  attention::dense(c.operands(), {}, {.isa = GetParam().isa});
+  EXPECT_LT(relative_error({c.lse.numbers()}, {expected[1]}), 3e-7);
+}
+
 TEST_P(NarrowAttention, SmoothingCancelsLargeOffsetsOfTheKeysWhateverThePaddingHolds) {
   Model m;
   AttentionCase c(m, {.queries = 40, .keys = 400, .key_size = 64, .deviation = 1});

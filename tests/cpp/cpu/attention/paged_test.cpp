@@ -5,6 +5,7 @@
 #include "stretto/error.h"
 #include "stretto/paged_attention.h"
 #include "support/attention_case.h"
+#include "support/machines.h"
 
 namespace stretto::testing {
 namespace {
@@ -105,6 +106,34 @@ TEST(PagedAttention, AnyCacheGivesTheDenseResultAndNoUnusedSlotIsRead) {
       return behind < 0 || (options.window.left >= 0 && behind > options.window.left) ? kHide : score;
     }));
   });
+}
+
+class NarrowPagedAttention : public OnEachMachine {};
+INSTANTIATE_TEST_SUITE_P(On, NarrowPagedAttention, ::testing::ValuesIn(machines()), machine_name);
+
+TEST_P(NarrowPagedAttention, Bfloat16QueriesDoNotRoundAnotherKindOfCache) {
+  constexpr int64_t kQueries = 40;
+  constexpr int64_t kKeys = 90;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+    Model m;
+    AttentionCase c(m, {.queries = kQueries, .keys = kKeys, .key_size = 64, .dtype = dtype});
+    c.query = random_array(m, c.query.shape(), 3, DType::kBFloat16);
+    const auto run = [&](Operands operands, const Execution& execution) {
+      // The keys and values are one block of a cache as they are.
+      for (TensorView* view : {&operands.key, &operands.value}) {
+        std::swap(view->layout.shape[1], view->layout.shape[2]);
+        std::swap(view->layout.strides[1], view->layout.strides[2]);
+      }
+      const auto [data, layout] = c.lse.view();
+      const TensorView lse{data, {layout.dtype, {1, kQueries}, {layout.strides[1], layout.strides[2]}}};
+      attention::paged({tokens_of(operands.query, kQueries), tokens_of(operands.out, kQueries), lse},
+                       {operands.key, operands.value},
+                       {list({1, 1}, {0}).view(), list({2}, {0, kQueries}).view(), list({1}, {kKeys}).view()},
+                       {.causal = false}, execution);
+    };
+    c.check(run, c.expected([](int64_t, int64_t, int64_t, int64_t, double score) { return score; }), 4e-6,
+            GetParam().isa);
+  }
 }
 
 TEST(PagedAttention, RefusesTablesAndShapesThatDoNotFit) {
