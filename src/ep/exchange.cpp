@@ -48,8 +48,8 @@ Exchange::~Exchange() {
   for (int rank = 0; rank < session_->size(); ++rank) session_->sweep(rank);
 }
 
-// An abort says in text how many ranks are at fault, which they are, and what happened. None are in a
-// disagreement.
+// An abort says in text whether the fault is for good, how many ranks are at fault, which they are, and what
+// happened. None are in a disagreement.
 void Exchange::abort(const std::exception_ptr& error) noexcept {
   if (std::exchange(aborted_, true) || !session_->is_in_its_process()) return;
   try {
@@ -67,6 +67,7 @@ void Exchange::abort(const std::exception_ptr& error) noexcept {
     } catch (...) {
       text += ": it was interrupted";
     }
+    text.insert(0, for_good_ ? "1 " : "0 ");
     const std::lock_guard lock(session_->mutex_);
     for (int rank = 0; rank < session_->size(); ++rank) {
       if (rank != session_->rank() && takes_part(rank))
@@ -79,8 +80,9 @@ void Exchange::abort(const std::exception_ptr& error) noexcept {
 
 void Exchange::throw_abort(const Message& notice) {
   std::istringstream in(std::string(read<char>(notice, 0, notice.bytes), notice.bytes));
+  bool for_good = false;
   int count = -1;
-  in >> count;
+  in >> for_good >> count;
   expect(count >= 0 && count <= session_->size(), notice.envelope.source);
   std::vector<int> ranks(count);
   for (int& rank : ranks) expect(in >> rank && rank >= 0 && rank < session_->size(), notice.envelope.source);
@@ -89,7 +91,13 @@ void Exchange::throw_abort(const Message& notice) {
   text = printable(text.substr(0, kMostText));
   disagrees_ = ranks.empty();
   if (disagrees_) throw InvalidArgument(text);
-  throw RankError(text, ranks);
+  fail(RankError(text, ranks), for_good);
+}
+
+void Exchange::fail(const RankError& error, bool for_good) {
+  for_good_ = for_good;
+  if (for_good && !session_->lasting_fault_) session_->lasting_fault_ = error;
+  throw RankError(error);
 }
 
 void Exchange::reject(int source) {
@@ -98,6 +106,10 @@ void Exchange::reject(int source) {
 
 void Exchange::begin(const Signature& signature, const std::vector<Audience>& audiences,
                      const CallNumbers* subjects, bool streams) {
+  {
+    const std::lock_guard lock(session_->mutex_);
+    if (const std::optional<RankError>& fault = session_->lasting_fault_) fail(*fault, true);
+  }
   signature_ = signature;
   audiences_ = &audiences;
   if (subjects != nullptr) subjects_ = *subjects;
@@ -254,6 +266,7 @@ void Exchange::check_ranks(Clock::time_point now, Clock::time_point stuck_since)
 
   std::vector<int> ranks;
   std::string text;
+  bool for_good = false;
   for (int rank = 0; rank < session.size(); ++rank) {
     if (rank == session.rank() || !takes_part(rank)) continue;
     if (notify) session.notify(rank, Kind::kWaiting, 0);
@@ -263,8 +276,10 @@ void Exchange::check_ranks(Clock::time_point now, Clock::time_point stuck_since)
     std::string fault;
     if (peer.left_at && *peer.left_at <= numbers_[rank]) {
       fault = "has destroyed its buffer";
+      for_good = true;
     } else if (lost && (needed || (!session.options.shrink && now - stuck_since > kGraceIfNotNeeded))) {
       fault = peer.loss;
+      for_good = true;
     } else if (needed &&
                (now - std::max(stuck_since, peer.heard_at) > timeout || now - stuck_since > 3 * timeout)) {
       fault = message("has not answered within the timeout of ", timeout.count(), " s");
@@ -287,7 +302,7 @@ void Exchange::check_ranks(Clock::time_point now, Clock::time_point stuck_since)
     if (ranks.size() < kMostRanksNamed) text += message("; rank ", rank, " ", peer.loss);
     ranks.push_back(rank);
   }
-  throw RankError(text, ranks);
+  fail(RankError(text, ranks), for_good);
 }
 
 void Exchange::run(const std::function<Step()>& step, const Observer& observer) {

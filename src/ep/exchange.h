@@ -101,6 +101,8 @@ class Exchange {
 
   [[noreturn]] static void reject(int source);
   [[noreturn]] void throw_abort(const Message& notice);
+  /// Needs the session's lock.
+  [[noreturn]] void fail(const RankError& error, bool for_good);
   void post(const Audience& audience, Kind kind, const BlockPtr& block);
   void gather();
   void take(Message message);
@@ -118,6 +120,7 @@ class Exchange {
   bool streams_ = false;
   bool aborted_ = false;
   bool disagrees_ = false;
+  bool for_good_ = false;
   int64_t bytes_sent_ = 0;
   Clock::time_point notified_at_;
 };

@@ -86,6 +86,9 @@ class Session {
   std::vector<Peer> peers_;
   std::vector<const CallNumbers*> open_;
   std::vector<Message> arrivals_;
+  /// A rank has died or left. The others may have learnt that in different calls, and be out of step, so
+  /// later calls throw this before they send an opening.
+  std::optional<RankError> lasting_fault_;
 };
 
 }  // namespace stretto::ep

@@ -27,11 +27,11 @@ def _round(buffer, inputs, number):
     return buffer.low_latency_combine(rows, *inputs[1:], handle)[0]
 
 
-def until_error(me):
+def until_error(me, out_of_step=False):
     """Returns when it came, whom it blames and what it says. No result before it may be wrong."""
     inputs, first = inputs_of(BUSY, me.rank), {}
     with pytest.raises(deep_ep.RankError) as raised:
-        for number in itertools.count():
+        for number in itertools.count(me.rank if out_of_step else 0):
             combined = _round(me.kept["buffer"], inputs, number)
             assert combined.equal(first.setdefault(number % 2, combined))
     return time.monotonic(), raised.value.ranks, str(raised.value)

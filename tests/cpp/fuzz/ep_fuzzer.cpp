@@ -111,7 +111,7 @@ class Pair {
       case 2: damage_word<int64_t>(input_, message, begin, end); break;
       case 3: message.resize(kFrame + input_.pick(0, frame.bytes + 8)); break;
       default:
-        std::string notice = input_.one_of({"1 1 it failed", "0 they disagree", "2 0 1 both died"});
+        std::string notice = input_.one_of({"0 1 1 it failed", "0 0 they disagree", "1 2 0 1 both died"});
         input_.damage(notice);
         message.replace(kFrame, std::string::npos, notice);
         frame.envelope.kind = Kind::kAbort;

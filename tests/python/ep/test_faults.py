@@ -54,7 +54,8 @@ def test_a_killed_rank_is_named_on_all_others_and_by_later_calls(start, hosts):
     ranks = start(hosts)
     _kill_at_random(ranks, 2)
     since = time.monotonic()
-    ranks.start(faults.until_error)
+    # The others may have failed in different calls, so their next ones need not be alike.
+    ranks.start(faults.until_error, out_of_step=True)
     faults.assert_blamed(ranks.results([0, 1, 3]), 2, since)
 
 
