@@ -12,6 +12,8 @@ import torch.distributed as dist
 from manual import claims, pages, shell, stand_ins
 
 _TORCHRUN = re.compile(r"# torchrun --nproc-per-node (\d+) ")
+# CI lacks the `bench` extra, so a sample must not pass merely because this machine has it.
+_BENCH_ONLY = ("openvino", "nncf", "onnxruntime", "onnx", "onnxscript")
 
 
 def of(page):
@@ -63,6 +65,7 @@ def run(me, blocks, folder, files, variables):
     """A case for `Ranks`. Each block gets a working folder of its own, and Python's names last."""
     _as_under_torchrun(me, folder)
     os.environ.update(variables)
+    sys.modules.update(dict.fromkeys(_BENCH_ONLY))
     stand_ins.shorten_videos()
     program = sys.modules["my_package"] = ModuleType("my_package")
     for block in blocks:

@@ -13,6 +13,7 @@ from unittest import mock
 from manual.pages import ROOT
 from stretto import cli
 from stretto.cli.bench import schedule, worker
+from stretto.cli.bench.rows import ROW_NAMED
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -96,6 +97,10 @@ def _made_small(arguments):
         case ["bench", _, *options]:
             # The other peers are no part of the `dev` extra, or take minutes to compile.
             peers = ["--against", "eager"] if "--against" in options else []
+            if "--rows" in options:
+                named = options[options.index("--rows") + 1].split(",")
+                kept = [name for name in named if ROW_NAMED[name].engine in ("eager", "stretto")]
+                peers += ["--rows", ",".join(kept)]
             return ["bench", "tiny", *options, *peers, "--rounds", "1"]
     return arguments
 
