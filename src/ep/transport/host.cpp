@@ -61,16 +61,20 @@ class Segment {
 
   void give_back(Range place) {
     const bool sparse = place.begin >= sparse_begin_;
-    if (sparse && process_ == os::process_id()) memory_->discard(place.begin, place.count);
+    if (sparse && !keeps_pages_ && process_ == os::process_id()) memory_->discard(place.begin, place.count);
     const std::lock_guard lock(mutex_);
     (sparse ? sparse_ : dense_).give_back(place);
   }
+
+  /// From now on no page is discarded. They go when the last rank of the host lets go of the memory.
+  void keep_pages() { keeps_pages_ = true; }
 
   const int64_t prefix;
 
  private:
   std::shared_ptr<sys::SharedMemory> memory_;
   int64_t process_ = os::process_id();  // a forked child must leave the pages alone
+  std::atomic<bool> keeps_pages_ = false;
   std::mutex mutex_;
   int64_t committed_;
   int64_t capacity_;
@@ -103,6 +107,13 @@ Host::Host(std::vector<std::shared_ptr<sys::SharedMemory>> memories, int slot)
       slot_(slot),
       segment_(std::make_shared<Segment>(memories_[slot], memories_.size())),
       dead_(memories_.size()) {}
+
+Host::~Host() {
+  // An unread message may point into a sparse block, which is about to lose its holder.
+  for (const BlockPtr& block : posted_) {
+    if (block->attachment && !is_read(*block)) segment_->keep_pages();
+  }
+}
 
 Bell& Host::bell_of(int slot) const { return *reinterpret_cast<Bell*>(memories_[slot]->data()); }
 

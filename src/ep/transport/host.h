@@ -84,6 +84,10 @@ class Host {
   /// The size of shared memory in which messages, and also sparse blocks, may take `bytes`.
   static int64_t memory_for(int64_t bytes);
   Host(std::vector<std::shared_ptr<sys::SharedMemory>> memories, int slot);
+  /// What has been posted stays readable.
+  ~Host();
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
 
   /// Throws OutOfMemory.
   BlockPtr allocate(int64_t bytes);

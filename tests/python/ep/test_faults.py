@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import ep_faults as faults
 import stretto.ep as deep_ep
-from ep_reference import Case
+from ep_reference import Case, assert_same, inputs_of
 from ranks import Ranks
 from stretto.ep import group, native
 
@@ -159,6 +160,32 @@ def _leave(me):
 def test_a_rank_may_leave_as_soon_as_its_own_call_is_over(start, hosts):
     gone = "rank 1 has destroyed its buffer"
     assert start(hosts).run(_leave) == [gone, None, gone, gone]
+
+
+def _leave_unread(me, zero_copy):
+    x, topk_idx, weights = inputs_of(faults.BUSY, me.rank)
+    buffer = me.kept.pop("buffer")
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, topk_idx, 150, faults.BUSY.experts, use_fp8=False)
+    wanted = buffer.low_latency_combine(rows, topk_idx, weights, handle)[0]
+    if zero_copy:
+        rows = buffer.get_next_low_latency_combine_buffer(handle).copy_(rows)
+    combined, event, hook = buffer.low_latency_combine(
+        rows, topk_idx, weights, handle, zero_copy=zero_copy, return_recv_hook=True
+    )
+    if me.rank == 1:
+        hook()
+        buffer.destroy()
+        del buffer, rows, handle, event, hook
+    dist.barrier()
+    if me.rank != 1:
+        hook()
+    assert_same(combined, wanted)
+
+
+@pytest.mark.parametrize("zero_copy", [False, True])
+@pytest.mark.parametrize("hosts", PLACEMENTS)
+def test_rows_outlast_a_rank_that_leaves_before_they_are_read(start, hosts, zero_copy):
+    start(hosts).run(_leave_unread, zero_copy)
 
 
 def _interrupted(me):
