@@ -82,6 +82,27 @@ ARCHITECTURES = {
 }
 
 
+def klein_transformer(depth: int) -> dict[str, Any]:
+    """FLUX.2 klein 4B, which has 5 double-stream blocks, and four single-stream ones for each."""
+    return {
+        "num_layers": depth,
+        "num_single_layers": 4 * depth,
+        "num_attention_heads": 24,
+        "joint_attention_dim": 7680,
+        "guidance_embeds": False,
+    }
+
+
+def qwen3_encoder(depth: int) -> dict[str, Any]:
+    """Qwen3 4B, of 36 layers, which reads the prompts of klein and of Z-Image."""
+    return {
+        "num_hidden_layers": depth,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_key_value_heads": 8,
+    }
+
+
 def architecture(model: str) -> Architecture:
     if model not in ARCHITECTURES:
         raise ValueError(f"model must be one of {', '.join(ARCHITECTURES)}; got {model!r}")

@@ -2,12 +2,19 @@
 
 from typing import Any
 
-from stretto.cli.architectures import ARCHITECTURES, LATENT_CHANNELS, PIXELS_PER_LATENT, PROMPT_TOKENS
-from stretto.cli.bench.presets.preset import Part, Preset, Shape
+from stretto.cli.architectures import (
+    ARCHITECTURES,
+    LATENT_CHANNELS,
+    PIXELS_PER_LATENT,
+    PROMPT_TOKENS,
+    qwen3_encoder,
+)
+from stretto.cli.bench.presets.preset import Part, Preset, Shape, forward
 
 _SD15 = ARCHITECTURES["sd15"]
 _CLIP_WORDS = 49408
 _T5_WORDS = 32128
+_QWEN_WORDS = 151936
 
 
 def _decode(vae: Any, z: Any) -> Any:
@@ -60,7 +67,33 @@ _T5 = Part(
     },
 )
 
+# A prompt and a negative one, padded to 512 tokens as klein's pipeline does.
+_QWEN3 = Part(
+    "transformers.Qwen3Model",
+    qwen3_encoder,
+    lambda s, make: {
+        "input_ids": make.tokens(s.batch, 512, _QWEN_WORDS),
+        "attention_mask": make.mask(s.batch, 512),
+    },
+    lambda model, **inputs: forward(model, **inputs, use_cache=False),
+)
+
+# Sana's, f32c32.
+_DC_AE = Part(
+    "diffusers.AutoencoderDC",
+    lambda _: {
+        "encoder_block_types": ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+        "decoder_block_types": ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+        "downsample_block_type": "conv",
+        "upsample_block_type": "interpolate",
+    },
+    lambda s, make: {"z": make.noise(s.batch, 32, s.height // 32, s.width // 32)},
+    _decode,
+)
+
 PRESETS = {
+    "qwen3": Preset({"text_encoder": _QWEN3}, Shape(batch=2, depth=4), 36),
+    "dc-ae": Preset({"vae": _DC_AE}, Shape(384, 384), size_multiple=32),
     "sd-vae": _image_vae("diffusers.AutoencoderKL", _SD15.vae, 384),
     "tiny-vae": _image_vae("diffusers.AutoencoderTiny", {}, 1024),
     "svd-vae": Preset({"vae": _SVD_VAE}, Shape(192, 128, frames=4), size_multiple=PIXELS_PER_LATENT),
