@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <csignal>
@@ -49,7 +50,11 @@ void define(nb::module_& module) {
   module.def("supported_isas", cpu::supported_isas);
   module.def("measure_fma_peak", cpu::measure_fma_peak, "threads"_a,
              nb::call_guard<nb::gil_scoped_release>());
+  module.def("measure_peak", cpu::measure_peak, "arithmetic"_a, "threads"_a,
+             nb::call_guard<nb::gil_scoped_release>());
+  module.attr("HANDED_TO_ONEDNN") = kHandedToOnednn;
   module.def("arena_bytes_held", arena_bytes_held);
+  module.def("release_arena", release_arena);
   module.def("require_memory", require_memory, "bytes"_a);
   module.def("set_interrupt_handler", set_interrupt_handler, "handler"_a);
   define_graph(module);

@@ -18,11 +18,12 @@ namespace stretto::bindings {
 namespace {
 
 void make_plan(Plan* self, const Graph& graph, int threads, const std::string& precision, bool native,
-               std::shared_ptr<KeptWeights> kept) {
+               std::shared_ptr<KeptWeights> kept, bool onednn) {
   new (self) Plan(graph, {.threads = threads,
                           .precision = parse_precision(precision),
                           .native = native,
-                          .kept = std::move(kept)});
+                          .kept = std::move(kept),
+                          .host_has_onednn = onednn});
 }
 
 /// What Python adds for a plan on an accelerator.
@@ -81,11 +82,14 @@ void define_plan(nb::module_& module) {
       .def_ro("tasks", &Step::tasks)
       .def_ro("node", &Step::node);
 
-  nb::class_<KeptWeights>(module, "KeptWeights").def(nb::init<>()).def_prop_ro("bytes", &KeptWeights::bytes);
+  nb::class_<KeptWeights>(module, "KeptWeights")
+      .def(nb::init<>())
+      .def_prop_ro("bytes", &KeptWeights::bytes)
+      .def_prop_ro("keys", &KeptWeights::keys);
 
   nb::class_<Plan>(module, "Plan")
       .def("__init__", make_plan, "graph"_a, "threads"_a, "precision"_a = "exact", "native"_a = true,
-           "kept"_a = nb::none())
+           "kept"_a = nb::none(), "onednn"_a = false)
       .def_prop_ro("steps", &Plan::steps, nb::rv_policy::copy)
       .def_prop_ro("graph", &Plan::graph)
       .def_prop_ro("arena_bytes", &Plan::arena_bytes)

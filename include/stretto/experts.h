@@ -24,9 +24,10 @@ struct Choices {
   TensorView weights;  ///< float32
 };
 
-/// out[t] = the sum over k of weights[t, k] * expert[t, k](x[t]), in float32 and in the order of the experts.
-/// `x` is [tokens, hidden] in any of the weights' types, and `out` the same shape in float32 with contiguous
-/// rows. The bits do not depend on the threads.
+/// out[t] = the sum over k of weights[t, k] * expert[t, k](x[t]), summed in float32 and in the order of the
+/// experts. `x` is [tokens, hidden] in any of the weights' types, and `out` the same shape in float32 with
+/// contiguous rows. Where `x` and the weights are of one half type, the products may be as coarse as that.
+/// The bits do not depend on the threads.
 void run_experts(const Experts& experts, const TensorView& x, const Choices& choices, const TensorView& out,
                  const Execution& execution = {});
 

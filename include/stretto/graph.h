@@ -17,34 +17,37 @@ namespace stretto {
 /// from zero. In text, names are in snake case: "group_norm".
 enum class Op : uint8_t {
   // Views. They have value semantics: the planner aliases or copies as the layouts allow.
-  kReshape,  ///< x
-  kPermute,  ///< x {order}
-  kSlice,    ///< x {dim, start, step}; the output's shape gives the length
-  kExpand,   ///< x; broadcast to the output's shape
+  kReshape,    ///< x
+  kPermute,    ///< x {order}
+  kSlice,      ///< x {dim, start, step}; the output's shape gives the length
+  kExpand,     ///< x; broadcast to the output's shape
+  kAsReal,     ///< x[...], complex; gives [...,2], its real and imaginary parts
+  kAsComplex,  ///< the inverse
 
-  kCopy,       ///< x; inserted by the planner to change a layout
-  kConcat,     ///< x... {dim}; one dtype and rank
-  kPad,        ///< x {before, value}; before[d] >= 0 for every dimension, and the rest goes after
-  kResample,   ///< x[N,C,(D,)H,W] {sources}; for each position along D, then H, then W, the one it copies.
-               ///< Nearest-neighbour resizing, and padding by replication or reflection
-  kGather,     ///< table, index... {wrap}; indices of one shape pick along the leading dimensions,
-               ///< and may be negative if wrap is 1
-  kArange,     ///< {start, step}, both floating-point numbers
-  kPointwise,  ///< x...; the node's program, with inputs broadcast to the output's shape
-  kReduce,     ///< x {kind}; "sum", "mean" or "argmax" over the last dimension, which is dropped
-  kSoftmax,    ///< x; over the last dimension
-  kGroupNorm,  ///< x[N,C,...] (, weight[C] (, bias[C])) {groups, eps}
-  kLayerNorm,  ///< x[...,C] (, weight[C] (, bias[C])) {eps}
-  kRmsNorm,    ///< x[...,C] {eps, floor}; x / max(sqrt(mean(x * x) + eps), floor) over the last dimension
-  kRotary,     ///< x[...,C], cos[...,C], sin[...,C], the last two broadcast; C is even. x * cos + y * sin,
-               ///< where y[2i] = -x[2i + 1] and y[2i + 1] = x[2i]
-  kLinear,     ///< x[...,K], weight[N,K] (, bias[N] (, x2[...,R], weight2[N,R])); the second product, an
-               ///< adapter's, is added to the first
-  kMatmul,     ///< a[...,M,K], b[...,K,N], with equal leading dimensions
-  kConv,       ///< x[N,C,(D,)H,W], weight[O,C/groups,(KD,)KH,KW] (, bias[O]) {stride, padding, dilation,
-               ///< groups}; the first three have an entry for each of D, H and W
-  kAttention,  ///< q[B,H,L,D], k[B,G,S,D], v[B,G,S,E] (, mask[B,H,L,S]) {scale, causal}; G divides H; the
-               ///< mask is added, or marks visible keys if bool; causal hides key j from query i < j
+  kCopy,          ///< x; inserted by the planner to change a layout
+  kConcat,        ///< x... {dim}; one dtype and rank
+  kPad,           ///< x {before, value}; before[d] >= 0 for every dimension, and the rest goes after
+  kResample,      ///< x[N,C,(D,)H,W] {sources}; for each position along D, then H, then W, the one it copies.
+                  ///< Nearest-neighbour resizing, and padding by replication or reflection
+  kGather,        ///< table, index... {wrap}; indices of one shape pick along the leading dimensions,
+                  ///< and may be negative if wrap is 1
+  kArange,        ///< {start, step}, both floating-point numbers
+  kPointwise,     ///< x...; the node's program, with inputs broadcast to the output's shape
+  kReduce,        ///< x {kind}; "sum", "mean" or "argmax" over the last dimension, which is dropped
+  kSoftmax,       ///< x; over the last dimension
+  kGroupNorm,     ///< x[N,C,...] (, weight[C] (, bias[C])) {groups, eps}
+  kLayerNorm,     ///< x[...,C] (, weight[C] (, bias[C])) {eps}
+  kRmsNorm,       ///< x[...,C] {eps, floor}; x / max(sqrt(mean(x * x) + eps), floor) over the last dimension
+  kRotary,        ///< x[...,C], cos[...,C], sin[...,C], the last two broadcast; C is even. x * cos + y * sin,
+                  ///< where y[2i] = -x[2i + 1] and y[2i + 1] = x[2i]
+  kRotaryHalves,  ///< the same, but y[i] = -x[i + C/2] and y[i + C/2] = x[i]
+  kLinear,        ///< x[...,K], weight[N,K] (, bias[N] (, x2[...,R], weight2[N,R])); the second product, an
+                  ///< adapter's, is added to the first
+  kMatmul,        ///< a[...,M,K], b[...,K,N], with equal leading dimensions
+  kConv,          ///< x[N,C,(D,)H,W], weight[O,C/groups,(KD,)KH,KW] (, bias[O]) {stride, padding, dilation,
+                  ///< groups}; the first three have an entry for each of D, H and W
+  kAttention,     ///< q[B,H,L,D], k[B,G,S,D], v[B,G,S,E] (, mask[B,H,L,S]) {scale, causal}; G divides H; the
+                  ///< mask is added, or marks visible keys if bool; causal hides key j from query i < j
 
   kOpaque,  ///< any inputs and outputs {reason}; only its `call` defines it. Never merged, dropped or
             ///< reordered against another opaque node, since it may draw random numbers
@@ -54,6 +57,7 @@ enum class Op : uint8_t {
 std::string_view name_of(Op op);
 Op parse_op(std::string_view name);
 bool is_view(Op op);
+bool is_rotary(Op op);
 
 using ValueId = int32_t;
 using Attribute = std::variant<int64_t, double, std::string, Dims>;

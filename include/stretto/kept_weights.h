@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 namespace stretto {
 
@@ -17,6 +18,8 @@ class KeptWeights {
   /// The copy under `key`. If there is none yet, `fill` writes its `bytes`, aligned to a cache line.
   const std::byte* get(const std::string& key, int64_t bytes, const std::function<void(std::byte*)>& fill);
   [[nodiscard]] int64_t bytes() const;
+  /// The key of a weight's copy begins with its `Port::weight`.
+  [[nodiscard]] std::vector<std::string> keys() const;
 
  private:
   mutable std::mutex mutex_;

@@ -30,7 +30,13 @@ struct PlanOptions {
   std::string isa{};
   /// If set, the graph's weights are frozen, and kernels may keep converted copies here.
   std::shared_ptr<KeptWeights> kept{};
+  /// Whether the host computes products with oneDNN. On a processor where our kernels have not been timed
+  /// ahead of it, large bfloat16 products then go there, with kHandedToOnednn as their refusal.
+  bool host_has_onednn = false;
 };
+
+inline constexpr std::string_view kHandedToOnednn =
+    "handed to oneDNN: Stretto's kernels have not been timed ahead of it on this kind of CPU";
 
 /// Computes the node whose `call` is given. The tensors are only valid until it returns. A plan for an
 /// accelerator may also pass -1 - i, for the definition of node i of `Plan::graph()`.
@@ -100,5 +106,7 @@ class Plan {
 
 /// The size of the idle arena that all plans share. It is freed with the last plan.
 int64_t arena_bytes_held();
+/// Frees it now, and returns its size. The next run makes a new one.
+int64_t release_arena();
 
 }  // namespace stretto

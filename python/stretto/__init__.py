@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
     from stretto import attention, ep, ops, platforms
     from stretto import ray as ray  # not in __all__, where it would hide Ray itself
-    from stretto.api import compile, explain, restore
+    from stretto.api import compile, explain, release, restore
     from stretto.errors import FallbackError
     from stretto.profiling import profile
     from stretto.report import Report
@@ -28,6 +28,7 @@ __all__ = [
     "ops",
     "platforms",
     "profile",
+    "release",
     "restore",
 ]
 
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "compile": "api",
     "explain": "api",
+    "release": "api",
     "restore": "api",
     "Report": "report",
     "FallbackError": "errors",

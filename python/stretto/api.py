@@ -1,14 +1,15 @@
-"""compile, explain and restore."""
+"""compile, explain, release and restore."""
 
 import os
+import tempfile
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from stretto import log
-from stretto.capture import installation
+from stretto import _core, log
+from stretto.capture import installation, keys, spill
 from stretto.capture.ledger import Ledger
 from stretto.capture.options import Options
 from stretto.dynamo import ledgers as dynamo_ledgers
@@ -84,6 +85,28 @@ def explain(target: object) -> Report:
             f"torch.compile(backend='stretto'); this {_kind(target)} is not compiled"
         )
     return Report.merge(reports)
+
+
+def release(target: object = None, *, folder: str | os.PathLike[str] | None = None) -> int:
+    """Gives back memory that is not needed between calls, and returns its bytes. No result changes.
+
+    That is the working memory of the largest call so far, which the next call takes again. With a `target`
+    that has run under `freeze=True`, it is also the originals of the weights that were converted. They move
+    to a nameless file, from which the system reads them if they are ever touched.
+
+    Args:
+        target: a compiled module or pipeline.
+        folder: for that file; it should be on a disk. By default the system's temporary folder.
+    """
+    if folder is not None and not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a path; got {_kind(folder)}")
+    if folder is not None and not os.path.isdir(folder):
+        raise ValueError(f"folder must be a folder that exists; got {os.fspath(folder)!r}")
+    modules = [] if target is None else _components(target).values()
+    unread = [t for module in modules for each in installation.find(module) for t in each.converted_weights()]
+    tensors = (t for module in modules for t in (*module.parameters(), *module.buffers()))
+    sharing = [*unread, *(t for t in tensors if keys.why_unsupported(t) is None)] if unread else []
+    return spill.spill(unread, sharing, folder or tempfile.gettempdir()) + _core.release_arena()
 
 
 def restore(target: Target) -> Target:

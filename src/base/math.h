@@ -9,6 +9,10 @@ inline constexpr int64_t kCacheLine = 64;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
+/// A pitch of at least `words` 32-bit words. It is an odd number of cache lines, so that rows which are read
+/// together fall into different sets of the cache.
+constexpr int64_t odd_lines(int64_t words) { return (ceil_div(words, 16) | 1) * 16; }
+
 /// The size of equal blocks that cover `total`: a multiple of `multiple`, and at most about `limit`.
 constexpr int64_t even_block(int64_t total, int64_t limit, int64_t multiple) {
   const int64_t units = ceil_div(total, multiple);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cpu/isa.h"
+#include "cpu/matmul/policy.h"
 #include "cpu/operations.h"
 #include "passes/passes.h"
 #include "platform/cpu.h"
@@ -16,8 +17,9 @@ const std::pair<Op, const Operation*> kOperations[] = {
     {Op::kConv, &kConv},           {Op::kLinear, &kLinear},       {Op::kMatmul, &kMatmul},
     {Op::kAttention, &kAttention}, {Op::kGroupNorm, &kGroupNorm}, {Op::kLayerNorm, &kLayerNorm},
     {Op::kSoftmax, &kSoftmax},     {Op::kReduce, &kReduce},       {Op::kResample, &kResample},
-    {Op::kRmsNorm, &kRmsNorm},     {Op::kRotary, &kRotary},       {Op::kGather, &kGather},
-    {Op::kArange, &kArange},       {Op::kPointwise, &kPointwise}, {Op::kCopy, &kCopy},
+    {Op::kRmsNorm, &kRmsNorm},     {Op::kRotary, &kRotary},       {Op::kRotaryHalves, &kRotary},
+    {Op::kGather, &kGather},       {Op::kArange, &kArange},       {Op::kPointwise, &kPointwise},
+    {Op::kCopy, &kCopy},
 };
 
 const Operation* operation_for(const Node& node) {
@@ -30,8 +32,12 @@ const Operation* operation_for(const Node& node) {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const PlanOptions& options)
-      : target_{find_microkernels(options.isa), options.kept, options.precision, options.threads,
-                l2_cache_bytes()},
+      : target_{find_microkernels(options.isa),
+                options.kept,
+                options.precision,
+                options.threads,
+                l2_cache_bytes(),
+                options.host_has_onednn},
         enabled_(options.native) {}
 
   [[nodiscard]] bool native() const override { return true; }
@@ -46,16 +52,24 @@ class CpuBackend final : public Backend {
         if (element_count(graph.shape(id)) == 0) return "a tensor is empty";
       }
     }
+    if (suits_onednn(graph, node, target_)) return std::string(kHandedToOnednn);
     if (operation != nullptr && operation->refusal != nullptr) return operation->refusal(graph, node);
     return refuse_unless_floats(graph, node, node.inputs.size());
   }
 
   void rewrite(Graph& graph, int self) const override {
     for (const auto pass :
-         {find_rms_norms, find_rotaries, find_attention, fold_adapters, split_linears, merge_pointwise,
-          sink_views, merge_pointwise, fuse_products, group_linears, expand_pads}) {
+         {find_rms_norms, find_all_rotaries, move_rotaries, find_attention, fold_adapters, split_linears,
+          merge_pointwise, sink_views, merge_pointwise, fuse_products, group_linears, expand_pads}) {
       pass(graph, self);
     }
+  }
+
+  /// float16 is left wide: its rounding on top of int16's would be coarser than its own.
+  [[nodiscard]] bool rounds_input(const Graph& graph, const Node& node, size_t input) const override {
+    const auto rounds = operation_for(node)->rounds_input;
+    return graph.dtype(node.inputs[input]) == DType::kBFloat16 && rounds != nullptr &&
+           rounds(graph, node, input, target_);
   }
 
   [[nodiscard]] Requirements requirements(const Site& site) const override {

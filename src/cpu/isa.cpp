@@ -6,7 +6,10 @@
 #include <cstdlib>
 
 #include "base/math.h"
+#include "base/names.h"
 #include "base/workers.h"
+#include "cpu/matmul/calls.h"
+#include "cpu/matmul/select.h"
 #include "platform/cpu.h"
 #include "stretto/cpu.h"
 #include "stretto/error.h"
@@ -67,24 +70,32 @@ std::vector<std::string> supported_isas() {
 
 std::string default_isa() { return find_microkernels("").isa; }
 
-double measure_fma_peak(int threads) {
+double measure_peak(std::string_view arithmetic, int threads) {
   require(threads >= 1 && threads <= kMaxThreads, "threads must lie in 1..", kMaxThreads, ", got ", threads);
-  const Microkernels& micro = find_microkernels("");
+  const MatmulKernels kernels = find_matmul_kernels(find_microkernels(""));
+  const MatmulKernel* const all[] = {kernels.float32, kernels.bfloat16, kernels.int16, kernels.int8};
+  constexpr std::array<std::string_view, 4> kNames = {"float32", "bf16", "int16", "int8"};
+  const MatmulKernel* kernel = all[parse_name<size_t>(kNames, arithmetic, "arithmetic")];
+  if (kernel == nullptr) return 0;
   constexpr int kRounds = 8;
   constexpr int64_t kTasksPerThread = 40;
-  const int64_t flops = micro.lanes << 23;  // about a millisecond
+  const int64_t flops = kernel->lanes * kernel->group << (kernel->on_tiles ? 26 : 23);  // about a millisecond
   Workers workers({threads});
   std::atomic<float> sink;
   double best = 0;
   for (int round = 0; round < kRounds; ++round) {
     const auto start = std::chrono::steady_clock::now();
-    workers.for_each(threads * kTasksPerThread,
-                     [&](int64_t /*task*/, int /*thread*/) { sink = micro.spin(flops); });
+    workers.for_each(threads * kTasksPerThread, [&](int64_t /*task*/, int /*thread*/) {
+      const HeldTiles tiles(*kernel);
+      sink = kernel->spin(flops);
+    });
     const std::chrono::duration<double, std::nano> taken = std::chrono::steady_clock::now() - start;
     best = std::max(best, static_cast<double>(threads * kTasksPerThread * flops) / taken.count());
   }
   return best;
 }
+
+double measure_fma_peak(int threads) { return measure_peak("float32", threads); }
 
 void read_memory(std::span<const std::byte> memory, int streams, int threads) {
   require(streams >= 1, "streams must be 1 or more, got ", streams);

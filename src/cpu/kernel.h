@@ -17,6 +17,7 @@ struct Target {
   Precision precision = Precision::kExact;
   int threads = 1;
   int64_t cache_bytes = 0;  ///< one core's level 2 cache
+  bool has_onednn = false;  ///< see PlanOptions
 
   /// Enough tasks that threads of unequal speed still finish together.
   [[nodiscard]] int64_t wanted_tasks() const { return threads == 1 ? 1 : int64_t{8} * threads; }
@@ -28,6 +29,8 @@ struct Operation {
   std::optional<std::string> (*refusal)(const Graph&, const Node&);
   Requirements (*requirements)(const Site&);
   std::unique_ptr<Kernel> (*prepare)(const Site&, const Target&);
+  /// Whether its kernel multiplies that input of the node in 16 bits or fewer. Null for never.
+  bool (*rounds_input)(const Graph&, const Node&, size_t input, const Target&) = nullptr;
 };
 
 template <class Concrete>
@@ -40,13 +43,15 @@ struct Scratch {
   int64_t offset = 0;
   int64_t stride = 0;
 
-  [[nodiscard]] float* in(const Launch& launch, int thread = 0) const {
-    return reinterpret_cast<float*>(launch.workspace + offset + thread * stride);
+  template <class Element = float>
+  [[nodiscard]] Element* in(const Launch& launch, int thread = 0) const {
+    return reinterpret_cast<Element*>(launch.workspace + offset + thread * stride);
   }
 };
 
 class Workspace {
  public:
+  /// Floats, or any other 32-bit words.
   Scratch reserve(int64_t floats, int copies = 1);
   [[nodiscard]] int64_t bytes() const { return bytes_; }
 
@@ -61,7 +66,8 @@ std::optional<std::string> refuse_if_thin(const Graph& graph, const Node& node, 
 Requirement rows_in(Dims order);
 /// Dense float32 for every input, and rows for every output: the start for most kernels.
 Requirements float_requirements(const Site& site);
-/// How a computed value of this dtype is held: half types stay wide between kernels.
+/// How a computed value of this dtype is held: half types stay wide between kernels, unless the planner
+/// finds that all their readers round them.
 DType stored_as(DType dtype);
 /// The distance between channels-last rows.
 int64_t pixel_pitch(const Layout& layout);

@@ -34,45 +34,8 @@ struct Source {
   int64_t col_stride;
 };
 
-/// Rows of memory.
-struct Region {
-  const char* start = nullptr;
-  int64_t row_bytes = 0;
-  int64_t pitch_bytes = 0;
-  int64_t rows = 0;
-};
-
-/// Memory that later steps will need. A product moves through it by `step` bytes for each step of its depth,
-/// fetching as it goes, so that the wait for memory hides behind arithmetic.
-struct Prefetch {
-  Region regions[3];
-  int64_t count = 0;
-  int64_t step = 0;  ///< at most a cache line
-  int64_t current = 0;
-  int64_t done = 0;  ///< in the current row
-};
-
-/// c = a * b + bias, or c += a * b. `b` is one packed panel: `depth` rows of c.cols floats, each padded to
-/// whole vectors, with c.cols at most the panel width.
-struct Product {
-  const float* a;
-  int64_t a_pitch;
-  const float* b;
-  int64_t depth;
-  Block c;
-  bool accumulate = false;
-  const float* bias = nullptr;
-  Prefetch* prefetch = nullptr;
-};
-
-/// c = a * transpose(weights), where the weights are c.cols contiguous rows of `depth` floats of any width.
-struct ThinProduct {
-  const float* a;
-  int64_t a_pitch;
-  Source weights;
-  int64_t depth;
-  Block c;
-};
+struct MatmulKernel;
+struct ThinProduct;
 
 /// x * scale + shift for each channel, then SiLU if asked: how a group norm is applied.
 struct Affine {
@@ -85,8 +48,9 @@ inline constexpr int kMaxWindow = 8;
 
 /// Transforms a run of neighbouring Winograd tiles.
 struct WinogradInput {
-  const float* rows[kMaxWindow];  ///< the first channel of each image row; null in the padding
-  const int64_t* columns;         ///< where each column starts in a row; negative in the padding
+  const void* rows[kMaxWindow];  ///< the first channel of each image row; null in the padding
+  DType dtype;                   ///< float32 or bfloat16
+  const int64_t* columns;        ///< where each column starts in a row; negative in the padding
   int64_t tiles;
   int64_t channels;
   Affine affine;
@@ -127,53 +91,57 @@ struct WinogradScheme {
   bool doubled;   ///< only for inputs upsampled by two, where some positions are always zero
   void (*input)(const WinogradInput&);
   void (*filter)(const WinogradFilter&);
-  /// Writes panels for an int16 product (cpu/dot/dot.h), with each channel times its factor.
-  void (*filter_int16)(const WinogradFilter&, const float* factors);
+  /// Writes panels for an int16 product (cpu/matmul/operands.h), with each channel times its factor,
+  /// and without corrections.
+  void (*filter_int16)(const WinogradFilter&, const float* factors, int64_t words);
   void (*output)(const WinogradOutput&);
 };
 
-/// One block of keys in flash attention. Vectors run over queries, so nothing is reduced across lanes.
-struct SoftmaxStep {
-  Block scores;  ///< [key][query], whole vectors; becomes 2^((score - maximum) * factor)
-  float factor;
-  float* maxima;  ///< so far, for each query
-  float* sums;
-  Block result;  ///< [channel][query]; rescaled when a maximum grows
+/// Neighbouring pixels of a depthwise convolution.
+struct DepthwiseLine {
+  DType dtype;
+  const void* const* lines;  ///< the first channel of the image row for each row of taps; null in the padding
+  int64_t line_count;
+  const int64_t* columns;  ///< where each column starts in a row; negative in the padding
+  int64_t taps;            ///< in a row
+  int64_t stride;
+  int64_t dilation;
+  Tile filters;  ///< [tap][channel], in whole vectors
+  const float* bias;
+  Block to;
 };
 
 struct Microkernels {
   const char* isa;
   int64_t lanes;
-  int64_t strip_rows;  ///< a product's register tile is strip_rows x panel_width
-  int64_t panel_width;
+  int64_t panel_width;  ///< of every matrix product
+  const MatmulKernel* float32;
 
   /// Fills `to` from `from`, and zeroes each row's columns from to.cols up to `padded_cols`.
   void (*convert)(const Source& from, const Block& to, int64_t padded_cols);
-  /// Rounds a row to float16 or bfloat16.
-  void (*store_halves)(const float* from, int64_t count, DType dtype, uint16_t* to);
+  /// Writes rows of float32, float16 or bfloat16, `pitch` elements apart.
+  void (*store)(const Block& from, DType dtype, void* to, int64_t pitch);
   /// to = op(args...), where kInput copies. `to` may be one of the arguments.
   void (*map)(Scalar op, const Tile* args, const Block& to);
-  void (*multiply)(const Product&);
   void (*multiply_thin)(const ThinProduct&);
+  void (*depthwise)(const DepthwiseLine&);
 
-  /// Sums of (x - first row) and of its square, down each column.
-  void (*column_moments)(const Tile& x, int64_t rows, int64_t cols, float* sums, float* squares);
-  /// Adds the finite squares of each column to `sums`.
-  void (*add_squares)(const Tile& x, int64_t rows, int64_t cols, float* sums);
-  void (*apply_affine)(const Tile& x, const Affine& affine, const Block& to);
+  /// Sums of (x - first row) and of its square, down each column. Its rows are contiguous floats.
+  void (*column_moments)(const Source& x, int64_t rows, int64_t cols, float* sums, float* squares);
+  /// Adds the squares of x over their mean to `sums`, unless that is 0 or not finite. Returns how many
+  /// numbers are under 1/256 of its root.
+  int64_t (*add_relative_squares)(const float* x, int64_t count, float* sums);
+  /// The rows of `x` are contiguous floats.
+  void (*apply_affine)(const Source& x, const Affine& affine, const Block& to);
   /// Weight and bias may be null.
   void (*layer_norm)(const Tile& x, const float* weight, const float* bias, float eps, const Block& to);
   void (*rms_norm)(const Tile& x, float eps, float floor, const Block& to);
-  /// `args` are x, the cosines and the sines of Op::kRotary.
-  void (*rotary)(const Tile* args, const Block& to);
+  /// `args` are x, the cosines and the sines of Op::kRotary, or of Op::kRotaryHalves. `to` is apart from
+  /// them.
+  void (*rotary)(const Tile* args, bool halves, const Block& to);
   void (*softmax)(const Tile& x, const Block& to);
   float (*sum)(const float* x, int64_t count);
 
-  void (*softmax_step)(const SoftmaxStep&);
-  /// A product of keys and queries and its softmax step in one, with the maxima left as they are. It reads
-  /// and writes whole strips, and needs a prefetch. Returns false, leaving `sums` alone, if a score is far
-  /// above them.
-  bool (*weigh_directly)(const Product&, const float* maxima, float* sums);
   void (*decode)(const DecodeStep&);
   /// to += from * factor, for whole vectors.
   void (*add_scaled)(const float* from, float factor, int64_t count, float* to);
@@ -181,8 +149,6 @@ struct Microkernels {
   float (*quantise_row)(const float* from, int64_t count, int8_t* to);
   WinogradScheme winograd[9];
 
-  /// Does at least `flops` of multiply-adds in registers, and returns a number that depends on all of them.
-  float (*spin)(int64_t flops);
   /// Reads each cache line of `streams` equal parts side by side, and returns a number that depends on all.
   int32_t (*read_through)(const char* from, int64_t bytes, int64_t streams);
 };

@@ -23,7 +23,8 @@ double count_flops(const Graph& graph, const Node& node) {
     case Op::kLayerNorm:
     case Op::kSoftmax: return 5 * elements(node.output());
     case Op::kRmsNorm:
-    case Op::kRotary: return 3 * elements(node.output());
+    case Op::kRotary:
+    case Op::kRotaryHalves: return 3 * elements(node.output());
     case Op::kReduce: return elements(node.inputs[0]);
     case Op::kPointwise:
       for (const Instruction& instruction : node.program) total += operand_count(instruction.op) > 0 ? 1 : 0;

@@ -7,10 +7,11 @@
 namespace stretto {
 namespace {
 
-constexpr std::array<std::string_view, 23> kNames = {
-    "reshape", "permute", "slice",     "expand", "copy",      "concat",     "pad",        "resample",
-    "gather",  "arange",  "pointwise", "reduce", "softmax",   "group_norm", "layer_norm", "rms_norm",
-    "rotary",  "linear",  "matmul",    "conv",   "attention", "opaque",     "fused"};
+constexpr std::array<std::string_view, 26> kNames = {
+    "reshape", "permute",    "slice",      "expand",   "as_real", "as_complex",    "copy",
+    "concat",  "pad",        "resample",   "gather",   "arange",  "pointwise",     "reduce",
+    "softmax", "group_norm", "layer_norm", "rms_norm", "rotary",  "rotary_halves", "linear",
+    "matmul",  "conv",       "attention",  "opaque",   "fused"};
 static_assert(kNames.size() == static_cast<size_t>(Op::kFused) + 1);
 
 template <class T>
@@ -30,7 +31,8 @@ const T& attribute(const Node& node, std::string_view name, std::string_view kin
 
 std::string_view name_of(Op op) { return name_in(kNames, op); }
 Op parse_op(std::string_view name) { return parse_name<Op>(kNames, name, "op"); }
-bool is_view(Op op) { return op <= Op::kExpand; }
+bool is_view(Op op) { return op <= Op::kAsComplex; }
+bool is_rotary(Op op) { return op == Op::kRotary || op == Op::kRotaryHalves; }
 
 int64_t Node::integer(std::string_view name) const { return attribute<int64_t>(*this, name, "an integer"); }
 

@@ -23,6 +23,8 @@ class Rules {
       case Op::kPermute: return permute();
       case Op::kSlice: return slice();
       case Op::kExpand: return expand();
+      case Op::kAsReal:
+      case Op::kAsComplex: return reinterpret();
       case Op::kCopy: return gives(moved(0));
       case Op::kConcat: return concat();
       case Op::kPad: return pad();
@@ -35,7 +37,8 @@ class Rules {
       case Op::kGroupNorm: return group_norm();
       case Op::kLayerNorm: return layer_norm();
       case Op::kRmsNorm: return rms_norm();
-      case Op::kRotary: return rotary();
+      case Op::kRotary:
+      case Op::kRotaryHalves: return rotary();
       case Op::kLinear: return linear();
       case Op::kMatmul: return matmul();
       case Op::kConv: return conv();
@@ -101,6 +104,19 @@ class Rules {
     require(element_count(moved(0)) == element_count(out_), "cannot reshape ", in(0), " to ", out_);
   }
   void expand() const { require(broadcasts_to(moved(0), out_), "cannot broadcast ", in(0), " to ", out_); }
+
+  void reinterpret() const {
+    takes(1, 1);
+    const bool to_real = node_.op == Op::kAsReal;
+    const Value& whole = graph_.values[to_real ? node_.inputs[0] : node_.output()];
+    const Value& parts = graph_.values[to_real ? node_.output() : node_.inputs[0]];
+    Dims shape = whole.shape;
+    shape.push_back(2);
+    const bool fits = (whole.dtype == DType::kComplex64 && parts.dtype == DType::kFloat32) ||
+                      (whole.dtype == DType::kComplex128 && parts.dtype == DType::kFloat64);
+    require(fits && parts.shape == shape, name_of(parts.dtype), parts.shape, " are not the parts of ",
+            name_of(whole.dtype), whole.shape);
+  }
 
   void permute() const {
     const Dims natural = natural_order(moved(0).size());

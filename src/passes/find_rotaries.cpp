@@ -2,6 +2,7 @@
 //   x * cos + interleave(-x1, x0) * sin
 //   interleave(x0 * cos - x1 * sin, x0 * sin + x1 * cos)
 // Reshapes keep the sequence of the numbers, which is all that "even" and "interleave" depend on.
+// Channels half a row apart, in the halves x0 and x1, turn as x * cos + concatenate(-x1, x0) * sin.
 
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -14,14 +15,19 @@ class RotaryFinder {
   RotaryFinder(const Graph& graph, const Matcher& matcher, Writer& writer)
       : graph_(graph), matcher_(matcher), writer_(writer) {}
 
-  std::optional<ValueId> from_sum(ValueId result) {
+  std::optional<ValueId> from_sum(ValueId result, Op op) {
     for (const auto& [straight, crossed] : matcher_.either_way(result, Scalar::kAdd)) {
       for (const auto& [x, cos] : matcher_.either_way(straight.value, Scalar::kMul)) {
         for (const auto& [turned, sin] : matcher_.either_way(crossed.value, Scalar::kMul)) {
-          if (is_whole(x, result) && is_whole(turned, result) && is_table(cos, result) &&
-              is_table(sin, result) && graph_.shape(result).back() % 2 == 0 &&
-              is_turned(turned.value, matcher_.unwrapped(x.value)))
-            return rotary(matcher_.unwidened(x.value), cos.value, sin.value, graph_.dtype(result));
+          if (!is_whole(x, result) || !is_whole(turned, result) || !is_table(cos, result) ||
+              !is_table(sin, result) || graph_.shape(result).back() % 2 != 0)
+            continue;
+          if (op == Op::kRotary ? !is_turned(turned.value, matcher_.unwrapped(x.value))
+                                : !has_turned_halves(turned.value, matcher_.unwidened(x.value)))
+            continue;
+          if (fits_float32(graph_.dtype(result)))
+            return rotary(op, matcher_.unwidened(x.value), cos.value, sin.value, graph_.dtype(result));
+          return narrowed(op, x.value, cos.value, sin.value);
         }
       }
     }
@@ -49,7 +55,7 @@ class RotaryFinder {
       if (x == Term::kConstant || !agree(even_cos, odd_cos) || !agree(odd_sin, even_sin)) continue;
       Dims shape = graph_.shape(even);
       shape.back() *= 2;
-      return rotary(writer_.reshape(x, shape), interleave(even_cos.table, odd_cos.table),
+      return rotary(Op::kRotary, writer_.reshape(x, shape), interleave(even_cos.table, odd_cos.table),
                     interleave(odd_sin.table, even_sin.table), graph_.dtype(result));
     }
     return std::nullopt;
@@ -103,6 +109,20 @@ class RotaryFinder {
     return negated && is_half(negated->first.value, 1) && is_half(concat->inputs[1], 0);
   }
 
+  [[nodiscard]] bool has_turned_halves(ValueId id, ValueId x) const {
+    const Node* concat = matcher_.made_by(matcher_.unwidened(id), Op::kConcat);
+    if (!along_last(concat) || concat->inputs.size() != 2) return false;
+    const int64_t half = graph_.shape(x).back() / 2;
+    const auto is_half = [&](ValueId part, int64_t start) {
+      const Node* slice = matcher_.made_by(part, Op::kSlice);
+      return along_last(slice) && matcher_.unwidened(slice->inputs[0]) == x &&
+             slice->integer("start") == start && slice->integer("step") == 1 &&
+             graph_.shape(part).back() == half;
+    };
+    const auto negated = matcher_.operands(concat->inputs[0], Scalar::kNeg);
+    return negated && is_half(negated->first.value, half) && is_half(concat->inputs[1], 0);
+  }
+
   [[nodiscard]] Scaled scaled(Term product, int64_t parity, ValueId like) const {
     for (const auto& [half, table] : matcher_.either_way(product.value, Scalar::kMul)) {
       if (is_whole(half, like) && is_table(table, like) && source_of(half.value, parity) != Term::kConstant &&
@@ -123,8 +143,20 @@ class RotaryFinder {
         shape);
   }
 
-  ValueId rotary(ValueId x, ValueId cos, ValueId sin, DType dtype) {
-    return writer_.add({.op = Op::kRotary, .inputs = {x, cos, sin}}, {dtype, graph_.shape(x)});
+  ValueId rotary(Op op, ValueId x, ValueId cos, ValueId sin, DType dtype) {
+    return writer_.add({.op = op, .inputs = {x, cos, sin}}, {dtype, graph_.shape(x)});
+  }
+
+  /// In float32, if `x` was no wider before.
+  std::optional<ValueId> narrowed(Op op, ValueId x, ValueId cos, ValueId sin) {
+    const ValueId before = matcher_.unwrapped(x);
+    if (!fits_float32(graph_.dtype(before))) return std::nullopt;
+    const auto table = [&](ValueId id) {
+      return writer_.apply(Scalar::kMul, id, {.constant = 1}, DType::kFloat32);
+    };
+    const ValueId rows = writer_.reshape(before, graph_.shape(x));
+    const ValueId cosines = table(cos);
+    return rotary(op, rows, cosines, table(sin), DType::kFloat32);
   }
 
   const Graph& graph_;
@@ -132,15 +164,42 @@ class RotaryFinder {
   Writer& writer_;
 };
 
+std::optional<ValueId> find_neighbours(const Graph& graph, const Matcher& matcher, Writer& writer,
+                                       ValueId result) {
+  RotaryFinder finder(graph, matcher, writer);
+  const std::optional<ValueId> found = finder.from_sum(result, Op::kRotary);
+  return found ? found : finder.from_halves(result);
+}
+
+/// `result` is the cast that narrows it again.
+std::optional<ValueId> find_doubles(const Graph& graph, const Matcher& matcher, Writer& writer,
+                                    ValueId result) {
+  const Node* cast = matcher.made_by(result, Op::kPointwise);
+  if (cast == nullptr || cast->inputs.size() != 1 || graph.dtype(cast->inputs[0]) != DType::kFloat64 ||
+      !fits_float32(graph.dtype(result)))
+    return std::nullopt;
+  const Matcher doubles = matcher.in_doubles();
+  const ValueId wide = doubles.unwrapped(cast->inputs[0]);
+  if (graph.dtype(wide) != DType::kFloat64) return std::nullopt;
+  for (const Op op : {Op::kRotary, Op::kRotaryHalves}) {
+    const std::optional<ValueId> found = RotaryFinder(graph, doubles, writer).from_sum(wide, op);
+    if (!found) continue;
+    const ValueId same = writer.reshape(*found, graph.shape(cast->inputs[0]));
+    return writer.add({.op = Op::kPointwise, .inputs = {same}, .program = cast->program},
+                      graph.values[result]);
+  }
+  return std::nullopt;
+}
+
+std::optional<ValueId> find_any(const Graph& graph, const Matcher& matcher, Writer& writer, ValueId result) {
+  std::optional<ValueId> found = find_neighbours(graph, matcher, writer, result);
+  if (!found) found = RotaryFinder(graph, matcher, writer).from_sum(result, Op::kRotaryHalves);
+  return found ? found : find_doubles(graph, matcher, writer, result);
+}
+
 }  // namespace
 
-void find_rotaries(Graph& graph, int backend) {
-  replace_matches(graph, backend,
-                  [](const Graph& of, const Matcher& matcher, Writer& writer, ValueId result) {
-                    RotaryFinder finder(of, matcher, writer);
-                    const std::optional<ValueId> found = finder.from_sum(result);
-                    return found ? found : finder.from_halves(result);
-                  });
-}
+void find_rotaries(Graph& graph, int backend) { replace_matches(graph, backend, find_neighbours); }
+void find_all_rotaries(Graph& graph, int backend) { replace_matches(graph, backend, find_any); }
 
 }  // namespace stretto

@@ -45,6 +45,9 @@ void fold_view(const Graph& graph, std::span<const Node* const> producers, Node&
   } else if (node.op == Op::kPermute && before->op == Op::kPermute) {
     node.inputs = before->inputs;
     node.attributes["order"] = permuted(before->dims("order"), node.dims("order"));
+  } else if ((node.op == Op::kAsReal && before->op == Op::kAsComplex) ||
+             (node.op == Op::kAsComplex && before->op == Op::kAsReal)) {
+    node = {.op = Op::kReshape, .inputs = before->inputs, .outputs = node.outputs};
   } else if (node.op == Op::kSlice && before->op == Op::kConcat &&
              node.integer("dim") == before->integer("dim")) {
     slice_one_part(graph, *before, node);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "passes/fuse.h"
 #include "passes/passes.h"
@@ -33,6 +34,15 @@ bool suits_epilogue(Dims operand, const Dims& result, size_t channel) {
   return true;
 }
 
+/// Whether the node only reshapes the last dimension into two.
+bool splits_rows(const Graph& graph, const Node& node) {
+  if (node.op != Op::kReshape) return false;
+  const Dims& from = graph.shape(node.inputs[0]);
+  const Dims& to = graph.shape(node.output());
+  return !from.empty() && to.size() == from.size() + 1 &&
+         std::equal(from.begin(), from.end() - 1, to.begin());
+}
+
 class Fuser {
  public:
   /// Without a test, it fuses all that the CPU's kernels can take.
@@ -43,6 +53,10 @@ class Fuser {
     // Backwards, so that a chain is seen from its end and taken whole.
     for (int i = static_cast<int>(graph_.nodes.size()); i-- > 0;) {
       if (editor_.removed(i) || graph_.nodes[i].backend != backend_) continue;
+      if (test_ == nullptr && is_rotary(graph_.nodes[i].op)) {
+        fuse_rotary(i);
+        continue;
+      }
       std::vector<int> members = {i};
       if (graph_.nodes[i].op == Op::kPointwise) take_products(members);
       if (test_ == nullptr && graph_.nodes[members.back()].op == Op::kConv) take_prologue(members);
@@ -95,6 +109,40 @@ class Fuser {
       members.push_back(silu);
     }
     take(members, Op::kGroupNorm);
+  }
+
+  /// Joins the rotary embedding at `at` to the norm before it, whose rows it may first split into heads.
+  void fuse_rotary(int at) {
+    const auto producer = [&](int reader) {
+      const std::vector<ValueId>& inputs = graph_.nodes[reader].inputs;
+      return std::count(inputs.begin(), inputs.end(), inputs[0]) == 1 ? uses_.private_producer(inputs[0])
+                                                                      : Uses::kNone;
+    };
+    std::vector<int> members = {at};
+    int before = producer(at);
+    const bool splits = before != Uses::kNone && splits_rows(graph_, graph_.nodes[before]);
+    if (splits) {
+      members.push_back(before);
+      before = producer(before);
+    }
+    if (before == Uses::kNone || graph_.nodes[before].backend != backend_) return;
+    std::vector<int> norm = {before};
+    if (graph_.nodes[before].op == Op::kPointwise) take_products(norm);
+    const Op op = graph_.nodes[norm.back()].op;
+    if (op != Op::kRmsNorm && op != Op::kLayerNorm) return;
+    const Dims shape = graph_.shape(graph_.nodes[before].output());
+    members.insert(members.end(), norm.begin(), norm.end());
+    std::sort(members.begin(), members.end());
+    fuse(graph_, editor_, members, at);
+    if (!splits) return;
+    // The node keeps the norm's shape, in which its epilogue works.
+    Node fused = graph_.nodes[at];
+    const ValueId heads = fused.output();
+    fused.body.back().outputs = {graph_.add_value(graph_.values[heads])};
+    const auto rows = static_cast<ValueId>(graph_.values.size());
+    fused.body.push_back({.op = Op::kReshape, .inputs = fused.body.back().outputs, .outputs = {rows}});
+    editor_.insert(at, std::move(fused), {graph_.dtype(heads), shape});
+    graph_.nodes[at] = {.op = Op::kReshape, .inputs = {rows}, .outputs = {heads}};
   }
 
   /// Takes the latest product or norm that the pointwise node reads, and another linear layer of the same

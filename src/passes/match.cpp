@@ -12,12 +12,17 @@ namespace stretto {
 const Node* Matcher::made_by(ValueId id, Op op) const {
   if (id == Term::kConstant || uses_.producer(id) == Uses::kNone) return nullptr;
   const Node& node = graph_.nodes[uses_.producer(id)];
-  return node.op == op && (node.backend == backend_ || is_view(op) || op == Op::kConcat) ? &node : nullptr;
+  return node.op == op && (node.backend == backend_ || is_view(op) || op == Op::kConcat ||
+                           (doubles_ && op == Op::kPointwise))
+             ? &node
+             : nullptr;
 }
 
 const Node* Matcher::formula(ValueId id) const {
   const Node* node = made_by(id, Op::kPointwise);
-  const auto is_float = [&](ValueId each) { return fits_float32(graph_.dtype(each)); };
+  const auto is_float = [&](ValueId each) {
+    return fits_float32(graph_.dtype(each)) || (doubles_ && graph_.dtype(each) == DType::kFloat64);
+  };
   return node != nullptr && is_float(id) && std::all_of(node->inputs.begin(), node->inputs.end(), is_float)
              ? node
              : nullptr;
@@ -48,7 +53,10 @@ std::vector<Matcher::Pair> Matcher::either_way(ValueId id, Scalar op) const {
 
 ValueId Matcher::unwidened(ValueId id) const {
   for (const Node* node = formula(id); node != nullptr; node = formula(id)) {
-    if (node->program != Program{{.op = Scalar::kInput}} || graph_.dtype(id) != DType::kFloat32 ||
+    const bool widens = graph_.dtype(id) == DType::kFloat64 ||
+                        (graph_.dtype(id) == DType::kFloat32 && !node->inputs.empty() &&
+                         fits_float32(graph_.dtype(node->inputs[0])));
+    if (node->program != Program{{.op = Scalar::kInput}} || !widens ||
         graph_.shape(node->inputs[0]) != graph_.shape(id))
       break;
     id = node->inputs[0];

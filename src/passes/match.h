@@ -23,10 +23,12 @@ class Matcher {
  public:
   using Pair = std::pair<Term, Term>;
 
-  /// For formulas whose result is of type `dtype`.
-  Matcher(const Graph& graph, const Uses& uses, int backend, DType dtype)
-      : graph_(graph), uses_(uses), backend_(backend), dtype_(dtype) {}
+  /// For formulas whose result is of type `dtype`. With `doubles`, they may compute in float64, also in
+  /// pointwise nodes that the back end refused.
+  Matcher(const Graph& graph, const Uses& uses, int backend, DType dtype, bool doubles = false)
+      : graph_(graph), uses_(uses), backend_(backend), dtype_(dtype), doubles_(doubles) {}
 
+  [[nodiscard]] Matcher in_doubles() const { return {graph_, uses_, backend_, DType::kFloat32, true}; }
   [[nodiscard]] const Uses& uses() const { return uses_; }
   /// The node that makes `id`, if it is an `op`.
   [[nodiscard]] const Node* made_by(ValueId id, Op op) const;
@@ -47,6 +49,7 @@ class Matcher {
   const Uses& uses_;
   int backend_;
   DType dtype_;
+  bool doubles_;
 };
 
 /// Adds nodes before a position, in the scope of the node there.

@@ -9,13 +9,19 @@ namespace stretto {
 /// nobody reads.
 void simplify(Graph& graph);
 
-// These five look for formulas, so they come before pointwise nodes are merged.
+// These look for formulas, so they come before pointwise nodes are merged.
 
 /// x * rsqrt(mean(x * x) + eps) and x / max(norm(x), floor), along any one dimension, become RMS norms.
 void find_rms_norms(Graph& graph, int backend);
 
 /// Rotary embeddings of neighbouring channels become single nodes.
 void find_rotaries(Graph& graph, int backend);
+/// Also those of channels half a row apart, and those in float64 between two narrower values, for which
+/// float32 is precise enough.
+void find_all_rotaries(Graph& graph, int backend);
+/// Moves a rotary embedding above the permutations and concatenations between it and a norm, and drops its
+/// rounding if only attention reads it.
+void move_rotaries(Graph& graph, int backend);
 
 /// softmax(q k * scale + mask) v becomes attention, unless its scores or weights are also needed. A query
 /// that sees no key then gives zeros, as in PyTorch's attention, and not NaN.
@@ -30,7 +36,8 @@ void fold_adapters(Graph& graph, int backend);
 void join_adapters(Graph& graph, int backend);
 
 /// A linear layer whose result is only ever cut into column blocks becomes one layer for each block, so that
-/// each can take its own epilogue. This is the first half of turning GEGLU into a dual GEMM.
+/// each can take its own epilogue. Blocks may be cut again. This is the first half of turning GEGLU into a
+/// dual GEMM.
 void split_linears(Graph& graph, int backend);
 /// Only into two.
 void halve_linears(Graph& graph, int backend);
@@ -44,7 +51,7 @@ void merge_pointwise(Graph& graph, int backend);
 
 /// Fuses what surrounds convolutions, linear layers and norms. Bodies have these forms:
 ///   group_norm, silu
-///   layer_norm or rms_norm, pointwise
+///   layer_norm or rms_norm (, pointwise) (, rotary, or a reshape into heads, rotary and a reshape back)
 ///   (group_norm (, silu),) (resample...,) (pad,) conv (, pointwise)
 ///   (linear,) linear (, pointwise)        two layers of one input meet in the pointwise node
 void fuse_products(Graph& graph, int backend);

@@ -16,7 +16,8 @@ bool only_cut_into_blocks(const Graph& graph, const Uses& uses, ValueId id, size
   return !uses.is_output(id) && columns <= shape.back() && uses.readers(id).size() <= most;
 }
 
-void split(Graph& graph, int backend, size_t most) {
+/// Returns whether it found any.
+bool split(Graph& graph, int backend, size_t most) {
   const Uses uses(graph);
   Editor editor(graph);
   std::vector<int> linears;
@@ -46,12 +47,15 @@ void split(Graph& graph, int backend, size_t most) {
     }
   }
   editor.apply();
+  return !linears.empty();
 }
 
 }  // namespace
 
 // Each block reads the input again. Adaptive norms cut six or nine.
-void split_linears(Graph& graph, int backend) { split(graph, backend, 9); }
+void split_linears(Graph& graph, int backend) {
+  for (int depth = 0; depth < 2 && split(graph, backend, 9);) ++depth;
+}
 void halve_linears(Graph& graph, int backend) { split(graph, backend, 2); }
 
 }  // namespace stretto

@@ -1,14 +1,43 @@
 #include "platform/cpu.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <sstream>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 
 #include "platform/system.h"
+#include "stretto/error.h"
 
 namespace stretto {
+namespace {
+
+constexpr std::pair<std::string_view, bool CpuFeatures::*> kNamed[] = {
+    {"avx2", &CpuFeatures::avx2},
+    {"avx_vnni", &CpuFeatures::avx_vnni},
+    {"avx512", &CpuFeatures::avx512},
+    {"avx512_vnni", &CpuFeatures::avx512_vnni},
+    {"avx512_bf16", &CpuFeatures::avx512_bf16},
+    {"amx", &CpuFeatures::amx},
+    {"neon", &CpuFeatures::neon},
+    {"neon_dot", &CpuFeatures::neon_dot}};
+
+/// Lets one machine stand in for an older one.
+CpuFeatures without_disabled(CpuFeatures features) {
+  const char* variable = std::getenv("STRETTO_DISABLE_CPU_FEATURES");
+  std::istringstream names(variable != nullptr ? variable : "");
+  for (std::string name; std::getline(names, name, ',');) {
+    const auto* found = std::ranges::find(kNamed, name, [](const auto& each) { return each.first; });
+    require(found != std::end(kNamed),
+            "STRETTO_DISABLE_CPU_FEATURES must list features such as amx,avx_vnni; got '", name, "'");
+    features.*(found->second) = false;
+  }
+  return features;
+}
+
+}  // namespace
 
 const CpuFeatures& cpu_features() {
   static const CpuFeatures features = [] {
@@ -32,24 +61,15 @@ const CpuFeatures& cpu_features() {
     found.neon = true;
     found.neon_dot = os::has_neon_dot();
 #endif
-    return found;
+    return without_disabled(found);
   }();
   return features;
 }
 
 std::vector<std::string> cpu_feature_names() {
-  const CpuFeatures& cpu = cpu_features();
-  const std::pair<const char*, bool> all[] = {{"avx2", cpu.avx2},
-                                              {"avx_vnni", cpu.avx_vnni},
-                                              {"avx512", cpu.avx512},
-                                              {"avx512_vnni", cpu.avx512_vnni},
-                                              {"avx512_bf16", cpu.avx512_bf16},
-                                              {"amx", cpu.amx},
-                                              {"neon", cpu.neon},
-                                              {"neon_dot", cpu.neon_dot}};
   std::vector<std::string> names;
-  for (const auto& [name, present] : all) {
-    if (present) names.emplace_back(name);
+  for (const auto& [name, present] : kNamed) {
+    if (cpu_features().*present) names.emplace_back(name);
   }
   return names;
 }

@@ -21,6 +21,7 @@ struct CpuFeatures {
   bool neon_dot = false;
 };
 
+/// Less those that STRETTO_DISABLE_CPU_FEATURES lists.
 const CpuFeatures& cpu_features();
 /// The instruction sets among them that it has.
 std::vector<std::string> cpu_feature_names();

@@ -29,6 +29,15 @@ std::shared_ptr<ArenaPool> ArenaPool::shared() {
   return pool;
 }
 
+int64_t ArenaPool::release() {
+  std::unique_ptr<Pages> pages;
+  {
+    const std::scoped_lock lock(os::fork_safe_mutex());
+    pages = std::move(idle_);
+  }
+  return pages ? pages->size() : 0;
+}
+
 int64_t ArenaPool::idle_bytes() const {
   const std::scoped_lock lock(os::fork_safe_mutex());
   return idle_ ? idle_->size() : 0;

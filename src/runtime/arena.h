@@ -29,6 +29,8 @@ class ArenaPool {
   static std::shared_ptr<ArenaPool> shared();
 
   [[nodiscard]] int64_t idle_bytes() const;
+  /// Frees the idle arena, and returns its size.
+  int64_t release();
 
  private:
   std::unique_ptr<Pages> idle_;  ///< under os::fork_safe_mutex

@@ -29,6 +29,8 @@ struct Requirement {
   Form form = Form::kAny;
   Dims order;            ///< also the order in which a new buffer is laid out
   bool aligned = false;  ///< every row starts at a multiple of kVectorBytes, which its length must allow
+  /// For an output: the kernel can also write it as float16 or bfloat16, if that is the value's own type.
+  bool may_be_half = false;
 
   [[nodiscard]] bool met_by(const Layout& layout, int64_t offset = 0) const;
 };
@@ -92,6 +94,11 @@ class Backend {
   [[nodiscard]] virtual std::optional<std::string> refusal(const Graph& graph, const Node& node) const = 0;
   /// Fuses and rewrites the nodes whose `backend` is `self`. It must take every node that this makes.
   virtual void rewrite(Graph& graph, int self) const = 0;
+  /// Whether the node's kernel loses nothing if that input, of a half type, is stored as such.
+  [[nodiscard]] virtual bool rounds_input(const Graph& /*graph*/, const Node& /*node*/,
+                                          size_t /*input*/) const {
+    return false;
+  }
   [[nodiscard]] virtual Requirements requirements(const Site& site) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Kernel> prepare(const Site& site) const = 0;
 };

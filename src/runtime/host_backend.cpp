@@ -37,6 +37,11 @@ class HostBackend final : public Backend {
 
   void rewrite(Graph& /*graph*/, int /*self*/) const override {}
 
+  [[nodiscard]] bool rounds_input(const Graph& /*graph*/, const Node& /*node*/,
+                                  size_t /*input*/) const override {
+    return true;
+  }
+
   [[nodiscard]] Requirements requirements(const Site& site) const override {
     Requirements result;
     for (size_t i = 0; i < site.inputs.size(); ++i) {

@@ -19,6 +19,14 @@ const std::byte* KeptWeights::get(const std::string& key, int64_t bytes,
   return copy->second.get();
 }
 
+std::vector<std::string> KeptWeights::keys() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::string> all;
+  all.reserve(copies_.size());
+  for (const auto& [key, copy] : copies_) all.push_back(key);
+  return all;
+}
+
 int64_t KeptWeights::bytes() const {
   const std::scoped_lock lock(mutex_);
   return bytes_;

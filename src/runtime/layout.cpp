@@ -11,10 +11,32 @@
 namespace stretto {
 namespace {
 
+/// For each value, whether it is of a half type to which all its readers would round it. They all see the
+/// same numbers either way, so it may as well be stored in half the bytes.
+std::vector<bool> find_halves(const Graph& graph, const Backends& backends) {
+  std::vector<bool> halves;
+  halves.reserve(graph.values.size());
+  for (const Value& value : graph.values)
+    halves.push_back(value.dtype == DType::kFloat16 || value.dtype == DType::kBFloat16);
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const bool moves = is_view(node->op) || node->op == Op::kConcat;
+    for (size_t i = 0; i < node->inputs.size(); ++i) {
+      if (!halves[node->inputs[i]]) continue;
+      halves[node->inputs[i]] =
+          moves ? halves[node->output()] : backends[node->backend]->rounds_input(graph, *node, i);
+    }
+  }
+  return halves;
+}
+
 class LayoutChooser {
  public:
   LayoutChooser(Graph& graph, const Backends& backends)
-      : graph_(graph), backends_(backends), uses_(graph), nodes_(std::exchange(graph.nodes, {})) {}
+      : graph_(graph),
+        backends_(backends),
+        uses_(graph),
+        halves_(find_halves(graph, backends)),
+        nodes_(std::exchange(graph.nodes, {})) {}
 
   Layouts run() && {
     graph_.nodes.reserve(2 * nodes_.size());
@@ -101,7 +123,7 @@ class LayoutChooser {
     // Narrow storage would round the parts that are held wide.
     DType dtype = graph_.dtype(node.output());
     for (const ValueId id : node.inputs) {
-      if (layout(id).dtype == DType::kFloat32) dtype = DType::kFloat32;
+      if (layout(id).dtype == DType::kFloat32 && !halves_[node.output()]) dtype = DType::kFloat32;
     }
     Placement part = allocate(dtype, graph_.shape(node.output()), concat_order(node));
     result_.values[node.output()] = part;
@@ -126,6 +148,7 @@ class LayoutChooser {
     }
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const ValueId id = node.outputs[i];
+      if (needs.outputs[i].may_be_half && halves_[id]) needs.outputs[i].dtype = graph_.dtype(id);
       result_.values[id] = allocate(needs.outputs[i].dtype, graph_.shape(id), needs.outputs[i].order);
     }
     emit(std::move(node), std::move(needs));
@@ -134,6 +157,7 @@ class LayoutChooser {
   Graph& graph_;
   const Backends& backends_;
   Uses uses_;
+  std::vector<bool> halves_;
   std::vector<Node> nodes_;  ///< as they were; those before the current one have been moved out
   Layouts result_;
   std::string scope_;

@@ -205,5 +205,6 @@ int64_t Plan::arena_bytes() const { return state_->memory.arena_bytes; }
 int64_t Plan::live_bytes() const { return state_->memory.live_bytes; }
 
 int64_t arena_bytes_held() { return ArenaPool::shared()->idle_bytes(); }
+int64_t release_arena() { return ArenaPool::shared()->release(); }
 
 }  // namespace stretto

@@ -31,7 +31,8 @@ const Node* find_part(const Node& node, Op op) {
 std::string fused_names(const Node& node, Op main) {
   std::string names;
   for (const Node& part : parts_of(node)) {
-    if (part.op != main && part.op != Op::kPointwise) names += message(" +", name_of(part.op));
+    if (part.op != main && part.op != Op::kPointwise && !is_view(part.op))
+      names += message(" +", name_of(part.op));
     for (const Instruction& instruction : part.program) {
       if (operand_count(instruction.op) > 0) names += message(" +", name_of(instruction.op));
     }

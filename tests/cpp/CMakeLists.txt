@@ -16,7 +16,7 @@ file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER tests EXCLUDE REGEX "/tests/cpp/cuda/")
 # One list of cases for every back end.
 set(cases ${tests})
-list(FILTER cases INCLUDE REGEX "/(conv|video_conv|gemm|norm|pointwise|node|formulas|random_graph)_test.cpp$")
+list(FILTER cases INCLUDE REGEX "/(conv|video_conv|linear|norm|pointwise|node|formulas|random_graph)_test.cpp$")
 list(REMOVE_ITEM tests ${cases})
 add_library(stretto_test_cases OBJECT ${cases} support/attention_case.cpp support/model.cpp support/reference.cpp)
 target_include_directories(stretto_test_cases PUBLIC .)
@@ -35,7 +35,7 @@ set_source_files_properties(support/attention_case.cpp support/reference.cpp
 
 foreach(base avx2 avx512)
   if(base IN_LIST STRETTO_TARGETS)
-    stretto_add_objects(emulated_${base} ${base} support/emulated_dots.cpp -O1)
+    stretto_add_objects(emulated_${base} ${base} support/emulated_kernels.cpp -O1)
     target_sources(stretto_tests PRIVATE $<TARGET_OBJECTS:stretto_emulated_${base}>)
   endif()
 endforeach()
@@ -71,6 +71,11 @@ foreach(target ${STRETTO_TARGETS})
   add_test(NAME symbols_${target} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAMESPACE=${target}
            -DOBJECT=$<TARGET_OBJECTS:stretto_${target}> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()
+
+if("avx512_bf16" IN_LIST STRETTO_TARGETS AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_test(NAME spills COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP} -DOBJECT=$<TARGET_OBJECTS:stretto_avx512_bf16>
+           -P ${CMAKE_CURRENT_SOURCE_DIR}/check_spills.cmake)
+endif()
 
 # A processor without AVX must never meet an instruction of the other targets.
 find_program(QEMU_X86 qemu-x86_64)

@@ -163,6 +163,8 @@ NATIVE = {
     "conv": (lambda x, w, b: F.conv2d(x, w, b, padding=1), IMAGE, real(4, 6, 3, 3), real(4)),
     "conv with steps": (lambda x, w: F.conv2d(x, w, None, (2, 1), (0, 2), (1, 2)), IMAGE, real(4, 6, 2, 3)),
     "conv without a batch": (lambda x, w: F.conv2d(x[0], w, padding="same"), IMAGE, real(4, 6, 3, 3)),
+    "grouped conv": (lambda x, w: F.conv2d(x, w, groups=2), IMAGE, real(4, 3, 3, 3)),
+    "depthwise conv": (lambda x, w: F.conv2d(x, w, padding=1, groups=6), IMAGE, real(6, 1, 3, 3)),
     "conv3d": (
         lambda x, w: (F.conv3d(x, w, padding=1), F.conv3d(x, w, None, (2, 1, 2), (2, 0, 1), (2, 1, 1))),
         VIDEO,
@@ -199,7 +201,6 @@ OPAQUE = {
     ),
     "cropping": (lambda x: F.pad(x, (-1, 1)), "negative padding", IMAGE),
     "bilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), "bilinear", IMAGE),
-    "grouped conv": (lambda x, w: F.conv2d(x, w, groups=2), "group", IMAGE, real(4, 3, 3, 3)),
     "transposed conv": (F.conv_transpose2d, "transposed", IMAGE, real(6, 2, 3, 3)),
     "instance norm": (F.instance_norm, "own statistics", IMAGE),
 }

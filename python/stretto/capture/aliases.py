@@ -68,6 +68,22 @@ class Reshape:
         return g.reshape(part, parent.shape)
 
 
+class AsReal:
+    def apply(self, g: Builder, parent: Value) -> Value:
+        return g.as_real(parent)
+
+    def put_back(self, g: Builder, parent: Value, part: Value) -> Value:
+        return g.as_complex(part)
+
+
+class AsComplex:
+    def apply(self, g: Builder, parent: Value) -> Value:
+        return g.as_complex(parent)
+
+    def put_back(self, g: Builder, parent: Value, part: Value) -> Value:
+        return g.as_real(part)
+
+
 @dataclass
 class Permute:
     order: list[int]

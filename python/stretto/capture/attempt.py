@@ -18,6 +18,7 @@ from stretto.capture.recording import Recording
 from stretto.capture.signals import Split
 from stretto.capture.snapshot import Snapshot
 from stretto.capture.strengths import Strengths
+from stretto.integrations import diffusers
 from stretto.log import logger
 
 
@@ -45,7 +46,7 @@ def _attempt(
 ) -> Recording | Refusal:
     edits = Edits(arguments.containers)
     try:
-        with strengths.standing_in():
+        with strengths.standing_in(), diffusers.caches_bypassed(state.objects):
             outcome, fakes = _trace(run, state, arguments, strengths, edits, scope, name)
     finally:
         changes = [("it changes the module's Python state", state.undo_changes() or strengths.changed)]

@@ -179,6 +179,13 @@ class Builder:
             return x
         return self.node("expand", [x], Spec(shape, x.dtype), lambda t: t.expand(shape))
 
+    def as_real(self, x: Value) -> Value:
+        return self.node("as_real", [x], Spec((*x.shape, 2), x.dtype.to_real()), torch.view_as_real)
+
+    def as_complex(self, x: Value) -> Value:
+        result = Spec(x.shape[:-1], x.dtype.to_complex())
+        return self.node("as_complex", [x], result, lambda t: torch.complex(*t.unbind(-1)))
+
     def concat(self, parts: Sequence[Value], dim: int) -> Value:
         parts = [part for part in parts if part.shape[dim]] or parts[:1]
         if len(parts) == 1:

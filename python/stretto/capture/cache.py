@@ -34,6 +34,11 @@ class Cache:
         self._variants: LRU[set[int]] = LRU(MAX_RECORDINGS)
         self._sightings: LRU[int] = LRU(MAX_VARIANTS)
 
+    def converted(self, leaves: Sequence[Any]) -> list[torch.Tensor]:
+        """The weights among the module's `leaves` of which a copy is kept. Their keys begin with a position."""
+        positions = (key.partition(" ")[0] for key in self.kept.keys)
+        return [leaves[int(position)] for position in positions if position.isdigit()]
+
     def find(self, key: Hashable, strengths: Strengths) -> Recording | Refusal | None:
         for questions in self._questions.get(key) or ():
             if outcome := self.outcomes.get((key, answer(questions, strengths))):

@@ -47,10 +47,13 @@ class Recording:
         self, leaves: Sequence[Any], options: Options, ledger: Ledger, kept: _core.KeptWeights | None
     ) -> Any:
         runner, steps, fallbacks = self._plan(options, ledger, kept)
-        if options.strict and fallbacks:
-            first = fallbacks[0]
+        refused = (
+            [step for step in fallbacks if step.refusal != _core.HANDED_TO_ONEDNN] if options.strict else []
+        )
+        if refused:
+            first = refused[0]
             raise FallbackError(
-                f"strict=True, but PyTorch would run {len(fallbacks)} of the operations of {self._name}, "
+                f"strict=True, but PyTorch would run {len(refused)} of the operations of {self._name}, "
                 f"starting with {first.name} in {first.scope or self._name}: {first.refusal}"
             )
 

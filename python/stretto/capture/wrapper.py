@@ -107,6 +107,13 @@ class CompiledForward(boundaries.Wrapper):
         """From now on only calls the original, for whoever still holds this object."""
         self.options, self._state, self._caches = None, None, LRU(MAX_MAKEUPS)
 
+    def converted_weights(self) -> list[torch.Tensor]:
+        """Those of which `freeze=True` has kept a copy."""
+        if self.options is None or not self.options.freeze:
+            return []
+        state, _ = self._current_state()
+        return self._cache_for(state, self.options).converted(state.leaves)
+
     @property
     def _name(self) -> str:
         kind = type(self.module).__name__

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import CellType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _STRENGTH_PARAMETERS = ("conditioning_scale", "adapter_weights")
 # Dicts in which "scale" multiplies the strengths of a model's LoRAs for one call.
 _SCALE_CARRIERS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
 _PEFT_UTILS = "diffusers.utils.peft_utils"
+_TORCH_UTILS = "diffusers.utils.torch_utils"
 
 
 def has_processor(module: nn.Module) -> bool:
@@ -150,6 +152,45 @@ def _as_tensor(module: nn.Module, timestep: Any, device: torch.device) -> Any:
     sinusoidal = type(getattr(module, "time_proj", None)).__name__ == "Timesteps"
     narrow = sinusoidal or not devices.computes_in(device, torch.float64)
     return torch.tensor([timestep], dtype=torch.float32 if narrow else torch.float64, device=device)
+
+
+@contextmanager
+def caches_bypassed(objects: Iterable[Any]) -> Iterator[None]:
+    """Makes the methods that diffusers memoises, such as Qwen-Image's rotary tables, compute their results.
+
+    Their caches would keep a recording's fake tensors, and give it real ones that no guard watches.
+    """
+    cells = [
+        cell
+        for kind in set(map(type, objects))
+        if issubclass(kind, nn.Module)
+        for cell in _memoised_cells(kind)
+    ]
+    caches = [cell.cell_contents for cell in cells]
+    for cell, cache in zip(cells, caches, strict=True):
+        cell.cell_contents = cache.__wrapped__
+    try:
+        yield
+    finally:
+        for cell, cache in zip(cells, caches, strict=True):
+            cell.cell_contents = cache
+
+
+def _memoised_cells(kind: type) -> Iterator[CellType]:
+    """Where the wrappers from `lru_cache_unless_export` hold their caches."""
+    for method in (each for base in kind.__mro__ if _is_stock(base) for each in vars(base).values()):
+        if inspect.isfunction(method) and method.__globals__["__name__"] == _TORCH_UTILS:
+            yield from (c for c in method.__closure__ or () if hasattr(c.cell_contents, "cache_clear"))
+
+
+def fill_lazy_tables(module: nn.Module) -> None:
+    """Z-Image makes its rotary tables in its first call, which a recording could not repeat."""
+    for layer in module.modules():
+        embedder = vars(layer).get("rope_embedder")
+        if _is_stock(type(embedder)) and getattr(embedder, "freqs_cis", ()) is None:
+            device = next(layer.parameters()).device
+            if device.type != "meta":
+                embedder(torch.zeros(0, len(embedder.axes_dims), dtype=torch.long, device=device))
 
 
 def _is_stock(definition: object) -> bool:

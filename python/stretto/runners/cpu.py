@@ -17,13 +17,15 @@ class Settings(NamedTuple):
     precision: str
     native: bool
     kept: _core.KeptWeights | None
+    onednn: bool
 
     def plan(self, program: Program) -> Runner:
         return _CpuRunner(program, _core.Plan(program.graph, *self))
 
 
 def settings(options: Options, kept: _core.KeptWeights | None) -> Settings:
-    return Settings(torch.get_num_threads(), options.precision, options.native, kept)
+    onednn = torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+    return Settings(torch.get_num_threads(), options.precision, options.native, kept, onednn)
 
 
 class _CpuRunner:

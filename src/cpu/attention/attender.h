@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/attention/heads.h"
-#include "cpu/dot/policy.h"
+#include "cpu/matmul/policy.h"
 
 namespace stretto::cpu {
 
@@ -30,12 +30,13 @@ struct Scoring {
   bool adds_mask = false;
   DType dtype = DType::kFloat32;  ///< the model's own precision
   DType query_dtype = dtype;      ///< as stored
+  bool wants_lse = false;
 };
 
 /// A vector-wide group of queries on its way through the keys.
 struct QueryPanel {
   int64_t count;
-  const float* packed;  ///< the scaled queries
+  Panel packed;
   /// A column for each query: its largest score, the sum of its weights, then its result so far.
   Block state;
   const float* offsets;  ///< what smoothing the keys took from its scores, or null
@@ -44,7 +45,7 @@ struct QueryPanel {
 
 /// Keys as [key][channel], then their values as [channel][key].
 struct PackedKeys {
-  const float* data;
+  const Word* data;
   int64_t count;
 };
 
@@ -70,25 +71,28 @@ class Attender {
     int index;
   };
 
-  Attender(const Target& target, AttentionMultipliers multipliers, const Scoring& scoring, Limits limits,
+  Attender(const Target& target, AttentionKernels kernels, const Scoring& scoring, Limits limits,
            Workspace& workspace);
 
   /// The most queries that a task should take.
   static int64_t task_queries(const Microkernels& micro);
+
+  /// The size of even blocks of that many keys.
+  static int64_t block_keys(const AttentionKernels& kernels, int64_t keys);
 
   [[nodiscard]] const Microkernels& micro() const { return micro_; }
   [[nodiscard]] const Scoring& scoring() const { return scoring_; }
   /// Scratch for up to a block or a panel of rows. It lasts until the next call that is given another.
   [[nodiscard]] Block rows(Thread thread, int64_t count, int64_t cols) const;
 
-  [[nodiscard]] int64_t packed_floats(int64_t keys) const;
+  [[nodiscard]] int64_t packed_words(int64_t keys) const;
   struct KeyRun {
     int64_t sequence;
     int64_t head;
     Range tokens;
   };
   /// `mean`, unless null, is subtracted from each key.
-  void pack(Thread thread, const KeyReader& reader, KeyRun run, const float* mean, float* to) const;
+  void pack(Thread thread, const KeyReader& reader, KeyRun run, const float* mean, Word* to) const;
   /// Fetches `next` while `panels` panels pass over `keys` keys.
   [[nodiscard]] Prefetch prefetch(PackedKeys next, int64_t panels, int64_t keys) const;
   /// The least part of a block that covers `wanted` and that add() can take.
@@ -106,23 +110,26 @@ class Attender {
   void finish(const QueryPanel& panel, const Block& to, float* lse, float sink = kHidden) const;
 
  private:
-  [[nodiscard]] int64_t key_floats(int64_t keys) const;
+  [[nodiscard]] int64_t key_words(int64_t keys) const;
+  /// Leaves the weights in place of the scores.
+  void weigh(QueryPanel& panel, const Product& product, const ScoreEditor* editor) const;
   void scale_by(float factor, const Block& block) const;
 
   const Microkernels& micro_;
-  Multiplier keys_;
-  Multiplier values_;
+  const MatmulKernel& keys_;
+  const MatmulKernel& values_;
   Scoring scoring_;
-  /// Scores are kept as powers of two, unless a mask is added: scaling its lowest finite value would
-  /// overflow.
-  float unit_;
-  float scale_;
-  bool scales_scores_;  ///< and not the queries, which as bfloat16 would be rounded a second time
+  /// What the queries are scaled by, or else the scores. bfloat16 queries would be rounded a second time.
+  float query_scale_ = 1;
+  float score_scale_ = 1;
+  /// A score of 1, as it is held. It is that of powers of two, unless a mask is added, whose lowest finite
+  /// value would overflow, or unless the exponential can take the scale.
+  float unit_ = 1;
   bool weighs_directly_;
-  int64_t score_rows_;
-  std::vector<float> ones_;  ///< as factors: attention has no equaliser
+  int64_t score_floats_;
   Scratch rows_;
-  Scratch floats_;  ///< queries, keys or values before they are narrowed
+  Scratch floats_;  ///< queries, keys or values before they are packed
+  Scratch stage_;
   Scratch scores_;  ///< and after them the editor's scratch, or the weights as integers
   Scratch queries_;
   Scratch states_;  ///< each followed by its offsets

@@ -71,6 +71,7 @@ std::optional<std::string> refusal(const Graph& graph, const Node& node) {
 Requirements requirements(const Site& site) {
   // Heads end up side by side for each token, as the projection that follows wants them.
   Requirements needs{{}, {{DType::kFloat32, Requirement::Form::kUnitStride, {0, 2, 1, 3}}}};
+  needs.outputs[0].may_be_half = true;
   for (const Layout& input : site.inputs) needs.inputs.push_back(as_it_is(input));
   // T5's bias has its heads innermost. Reading across them is slow, and all its layers share one copy.
   if (site.inputs.size() > 3 && site.inputs[3].strides[1] == 1 &&
@@ -80,8 +81,17 @@ Requirements requirements(const Site& site) {
   return needs;
 }
 
+bool rounds_input(const Graph& graph, const Node& node, size_t input, const Target& target) {
+  const Dims& queries = graph.shape(node.inputs[0]);
+  const AttentionNeeds needs{.precision = target.precision,
+                             .dtype = graph.dtype(node.output()),
+                             .queries = queries[2],
+                             .head_size = queries[3]};
+  return input < 3 && attention_kernels(target.micro, needs).keys.element != Element::kFloat32;
+}
+
 }  // namespace
 
-const Operation kAttention = {refusal, requirements, prepare_as<Attention>};
+const Operation kAttention = {refusal, requirements, prepare_as<Attention>, rounds_input};
 
 }  // namespace stretto::cpu

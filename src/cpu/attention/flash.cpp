@@ -12,7 +12,7 @@ namespace stretto::cpu {
 namespace {
 
 // Short sequences make short tasks, so a wave also holds at least this much.
-constexpr int64_t kWaveFloats = 1 << 18;
+constexpr int64_t kWaveWords = 1 << 18;
 
 /// Hides what lies outside the window, and applies the mask.
 class Visibility final : public ScoreEditor {
@@ -53,20 +53,10 @@ Flash::Problem completed(Flash::Problem problem) {
   return problem;
 }
 
-int64_t most_queries(const Flash::Problem& problem) {
-  int64_t most = 1;
-  for (const Flash::Sequence& sequence : problem.sequences) most = std::max(most, sequence.queries.count);
-  return most;
-}
-
-int64_t block_keys_for(const Microkernels& micro, int64_t keys) {
-  return even_block(std::max<int64_t>(keys, 1), kBlockKeys, micro.strip_rows);
-}
-
-int64_t largest_block(const Microkernels& micro, const Flash::Problem& problem) {
+int64_t largest_block(const AttentionKernels& kernels, const Flash::Problem& problem) {
   int64_t largest = 1;
   for (const Flash::Sequence& sequence : problem.sequences)
-    largest = std::max(largest, block_keys_for(micro, sequence.keys));
+    largest = std::max(largest, Attender::block_keys(kernels, sequence.keys));
   return largest;
 }
 
@@ -87,17 +77,30 @@ bool is_padding(const Heads& mask, const Flash::Sequence& sequence, int64_t head
 
 }  // namespace
 
+AttentionNeeds Flash::Problem::needs() const {
+  const auto bounds = [](int64_t side) { return side >= 0 && side < kMaxElements; };
+  AttentionNeeds needs{.precision = precision,
+                       .dtype = scoring.dtype,
+                       .queries = 1,
+                       .head_size = scoring.key_size,
+                       .hides_keys = mask || bounds(window.left) || bounds(window.right),
+                       .int8_scores = int8_scores,
+                       .wants_lse = scoring.wants_lse};
+  for (const Sequence& sequence : sequences) {
+    needs.queries = std::max(needs.queries, sequence.queries.count);
+    needs.keys = std::max(needs.keys, sequence.keys);
+  }
+  return needs;
+}
+
 Flash::Flash(const Target& target, Problem problem, Workspace& workspace)
     : problem_(completed(std::move(problem))),
-      most_queries_(most_queries(problem_)),
-      multipliers_(
-          attention_multipliers(target.micro, {problem_.precision, problem_.scoring.dtype, most_queries_,
-                                               problem_.scoring.key_size, problem_.int8_scores})),
-      attender_(target, multipliers_, problem_.scoring,
-                {largest_block(target.micro, problem_),
-                 std::min(most_queries_, Attender::task_queries(target.micro))},
+      kernels_(attention_kernels(target.micro, problem_.needs())),
+      attender_(target, kernels_, problem_.scoring,
+                {largest_block(kernels_, problem_),
+                 std::min(problem_.needs().queries, Attender::task_queries(target.micro))},
                 workspace),
-      map_(problem_.mask, target.micro.panel_width, largest_block(target.micro, problem_), workspace) {
+      map_(problem_.mask, target.micro.panel_width, largest_block(kernels_, problem_), workspace) {
   cut_sequences(target);
   cut_waves(target, workspace);
 }
@@ -116,7 +119,7 @@ void Flash::cut_sequences(const Target& target) {
   spans_.reserve(problem_.sequences.size() + 1);
   for (const Sequence& sequence : problem_.sequences) {
     const Range seen = visible(sequence, {0, sequence.queries.count});
-    const int64_t block_keys = block_keys_for(target.micro, sequence.keys);
+    const int64_t block_keys = Attender::block_keys(kernels_, sequence.keys);
     const int64_t skipped = seen.count == 0 ? 0 : seen.begin % block_keys;
     Span span{total,
               {},
@@ -125,10 +128,10 @@ void Flash::cut_sequences(const Target& target) {
               even_block(std::max<int64_t>(sequence.queries.count, 1), limit, width)};
     const int64_t rest = span.seen.count % block_keys;
     span.unit = {1, span.seen.blocks(block_keys),
-                 span.seen.count / block_keys * attender_.packed_floats(block_keys) +
-                     (rest > 0 ? attender_.packed_floats(rest) : 0),
+                 span.seen.count / block_keys * attender_.packed_words(block_keys) +
+                     (rest > 0 ? attender_.packed_words(rest) : 0),
                  sequence.queries.blocks(span.task_queries) * (problem_.heads / problem_.key_heads)};
-    for (const auto kind : {&Work::units, &Work::blocks, &Work::floats, &Work::tasks})
+    for (const auto kind : {&Work::units, &Work::blocks, &Work::words, &Work::tasks})
       total.*kind += span.unit.*kind * problem_.key_heads;
     spans_.push_back(span);
   }
@@ -142,18 +145,17 @@ void Flash::cut_waves(const Target& target, Workspace& workspace) {
   for (const Span& span : std::span(spans_).first(spans_.size() - 1)) {
     for (int64_t head = 0; head < problem_.key_heads; ++head) {
       const Work start = waves_.back();
-      for (const auto kind : {&Work::units, &Work::blocks, &Work::floats, &Work::tasks}) {
+      for (const auto kind : {&Work::units, &Work::blocks, &Work::words, &Work::tasks}) {
         done.*kind += span.unit.*kind;
         largest.*kind = std::max(largest.*kind, done.*kind - start.*kind);
       }
       if (done.units == spans_.back().first.units ||
-          (done.tasks - start.tasks >= kWaveTasks * target.threads &&
-           done.floats - start.floats >= kWaveFloats))
+          (done.tasks - start.tasks >= kWaveTasks * target.threads && done.words - start.words >= kWaveWords))
         waves_.push_back(done);
     }
   }
-  packed_ = workspace.reserve(largest.floats);
-  if (problem_.int8_scores) means_ = workspace.reserve(largest.units * problem_.scoring.key_size);
+  packed_ = workspace.reserve(largest.words);
+  if (smooths_keys()) means_ = workspace.reserve(largest.units * problem_.scoring.key_size);
 }
 
 Range Flash::visible(const Sequence& sequence, Range queries) const {
@@ -172,28 +174,31 @@ Flash::Place Flash::locate(const Launch& launch, const Work& wave, int64_t Work:
   const int64_t head = item / span->unit.*kind;
   const int64_t unit = span->first.units + head - wave.units;
   return {span - spans_.begin(), head, item % span->unit.*kind,
-          packed_.in(launch) + span->first.floats + head * span->unit.floats - wave.floats,
-          problem_.int8_scores ? means_.in(launch) + unit * problem_.scoring.key_size : nullptr};
+          packed_.in<Word>(launch) + span->first.words + head * span->unit.words - wave.words,
+          smooths_keys() ? means_.in(launch) + unit * problem_.scoring.key_size : nullptr};
 }
 
-void Flash::run(const Launch& launch, const Operands& operands) const {
+void Flash::run(const Launch& launch, const Operands& operands, Selection selection) const {
   map_.compute(launch, operands.mask.data);
   for (size_t i = 0; i + 1 < waves_.size(); ++i) {
     const auto for_each = [&](int64_t Work::*kind, const auto& body) {
       const auto task = [&](int64_t item, int thread) {
         const FlushToZero guard;  // Peaked attention is full of subnormal weights, which are slow.
-        body(Attender::Thread{launch, thread}, locate(launch, waves_[i], kind, item));
+        const Place place = locate(launch, waves_[i], kind, item);
+        const int64_t unit = place.sequence * problem_.key_heads + place.key_head;
+        if (selection.marks == nullptr || selection.marks[unit] == selection.wanted)
+          body(Attender::Thread{launch, thread}, place);
       };
       launch.workers.for_each(waves_[i + 1].*kind - waves_[i].*kind, std::cref(task));
     };
-    if (problem_.int8_scores)
+    if (smooths_keys())
       for_each(&Work::units,
                [&](Attender::Thread thread, const Place& at) { find_mean(thread, operands, at); });
     for_each(&Work::blocks, [&](Attender::Thread thread, const Place& at) {
       const Span& span = spans_[at.sequence];
       attender_.pack(thread, operands.keys,
                      {at.sequence, at.key_head, span.seen.block(at.index, span.block_keys)}, at.mean,
-                     at.packed + at.index * attender_.packed_floats(span.block_keys));
+                     at.packed + at.index * attender_.packed_words(span.block_keys));
     });
     for_each(&Work::tasks, [&](Attender::Thread thread, const Place& at) { attend(thread, operands, at); });
   }
@@ -246,7 +251,7 @@ void Flash::attend(Attender::Thread thread, const Operands& operands, const Plac
                                 own.count, place.mean);
   }
   const auto packed = [&](int64_t block) {
-    return PackedKeys{place.packed + block * attender_.packed_floats(span.block_keys),
+    return PackedKeys{place.packed + block * attender_.packed_words(span.block_keys),
                       span.seen.block(block, span.block_keys).count};
   };
   const Range seen = visible(sequence, queries);
@@ -288,10 +293,8 @@ void Flash::finish(Attender::Thread thread, const Operands& operands, const Quer
   float lse[kTaskQueries];
   attender_.finish(panel, rows, operands.lse ? lse : nullptr,
                    operands.sinks != nullptr ? operands.sinks[head] : kHidden);
-  for (int64_t r = 0; r < rows.rows && !in_place; ++r) {
-    store_row(attender_.micro(), rows.data + r * rows.pitch, rows.cols, out.dtype,
-              out.at(sequence.batch, head, first_query + r));
-  }
+  if (!in_place)
+    attender_.micro().store(rows, out.dtype, out.at(sequence.batch, head, first_query), out.strides[2]);
   for (int64_t r = 0; r < rows.rows && operands.lse; ++r)
     *static_cast<float*>(operands.lse.at(sequence.batch, head, first_query + r)) = lse[r];
 }

@@ -31,6 +31,8 @@ class Flash {
     std::optional<Layout> mask{};
     Precision precision = Precision::kExact;
     bool int8_scores = false;
+
+    [[nodiscard]] AttentionNeeds needs() const;
   };
 
   struct Operands {
@@ -45,15 +47,20 @@ class Flash {
   Flash(const Target& target, Problem problem, Workspace& workspace);
 
   [[nodiscard]] int64_t tasks() const { return spans_.back().first.tasks; }
-  [[nodiscard]] const AttentionMultipliers& multipliers() const { return multipliers_; }
-  void run(const Launch& launch, const Operands& operands) const;
+  [[nodiscard]] const AttentionKernels& kernels() const { return kernels_; }
+  /// The key heads, numbered through all sequences, whose mark is `wanted`; all if there are no marks.
+  struct Selection {
+    const uint8_t* marks;
+    uint8_t wanted;
+  };
+  void run(const Launch& launch, const Operands& operands, Selection selection = {}) const;
 
  private:
   /// Amounts of work. A unit is one key head of one sequence.
   struct Work {
     int64_t units = 0;
     int64_t blocks = 0;
-    int64_t floats = 0;  ///< of the packed blocks
+    int64_t words = 0;  ///< of the packed blocks
     int64_t tasks = 0;
   };
 
@@ -71,10 +78,13 @@ class Flash {
     int64_t sequence;
     int64_t key_head;
     int64_t index;  ///< within the unit
-    float* packed;  ///< the unit's blocks
+    Word* packed;   ///< the unit's blocks
     float* mean;    ///< its mean key, or null if keys are not smoothed
   };
 
+  [[nodiscard]] bool smooths_keys() const {
+    return problem_.int8_scores || kernels_.keys.element == Element::kInt8;
+  }
   void cut_sequences(const Target& target);
   void cut_waves(const Target& target, Workspace& workspace);
   [[nodiscard]] Range visible(const Sequence& sequence, Range queries) const;
@@ -85,8 +95,7 @@ class Flash {
               const Sequence& sequence, int64_t head, int64_t first_query) const;
 
   Problem problem_;
-  int64_t most_queries_;
-  AttentionMultipliers multipliers_;
+  AttentionKernels kernels_;
   Attender attender_;
   MaskMap map_;
   std::vector<Span> spans_;  ///< and one more, for the totals

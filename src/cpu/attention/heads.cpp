@@ -25,12 +25,4 @@ Source gather_rows(const Microkernels& micro, const Source& from, const int64_t*
   return source_of(to);
 }
 
-void store_row(const Microkernels& micro, const float* from, int64_t count, DType dtype, void* to) {
-  if (dtype == DType::kFloat32) {
-    std::copy_n(from, count, static_cast<float*>(to));
-  } else {
-    micro.store_halves(from, count, dtype, static_cast<uint16_t*>(to));
-  }
-}
-
 }  // namespace stretto::cpu

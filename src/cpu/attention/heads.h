@@ -36,7 +36,9 @@ inline Tile tile_of(const Block& block) { return {block.data, block.pitch, false
 /// Fills `to` with the rows of `from` that `tokens` lists.
 Source gather_rows(const Microkernels& micro, const Source& from, const int64_t* tokens, const Block& to);
 /// Writes contiguous elements of any float type.
-void store_row(const Microkernels& micro, const float* from, int64_t count, DType dtype, void* to);
+inline void store_row(const Microkernels& micro, const float* from, int64_t count, DType dtype, void* to) {
+  micro.store({const_cast<float*>(from), 0, 1, count}, dtype, to, 0);
+}
 
 /// Where the keys and values of each sequence and key head lie.
 class KeyReader {

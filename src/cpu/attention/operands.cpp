@@ -80,7 +80,11 @@ AttentionSizes check_operands(const attention::Operands& operands) {
           k[1],
           q[2],
           k[2],
-          {.key_size = q[3], .value_size = value_size, .scale = scale, .dtype = operands.query.layout.dtype}};
+          {.key_size = q[3],
+           .value_size = value_size,
+           .scale = scale,
+           .dtype = operands.query.layout.dtype,
+           .wants_lse = operands.lse.has_value()}};
 }
 
 CheckedOptions check_options(const attention::Options& options, int64_t heads) {

@@ -176,7 +176,8 @@ void paged(const PagedQueries& queries, const CachePages& pages, const PagedBatc
                                           .scale = scale,
                                           .softcap = options.softcap,
                                           .dtype = dtype,
-                                          .query_dtype = query_dtype},
+                                          .query_dtype = query_dtype,
+                                          .wants_lse = queries.lse.has_value()},
                               .window = checked.window,
                               .precision = queries.precision,
                               .int8_scores = options.int8_scores};

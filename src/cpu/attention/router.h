@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "cpu/attention/decode.h"
+#include "cpu/attention/int8_gate.h"
 
 namespace stretto::cpu {
 
@@ -21,6 +22,9 @@ class Router {
  private:
   std::optional<Decoder> decoder_;
   std::optional<Flash> flash_;
+  /// At Precision::kInt8, for the heads that the gate keeps from int8.
+  std::optional<Int8Gate> gate_;
+  std::optional<Flash> wider_;
 };
 
 }  // namespace stretto::cpu

@@ -1,15 +1,25 @@
 #pragma once
 
-#include "cpu/gemm/multiply_simd.h"
+#include <type_traits>
+
+#include "cpu/matmul/kernels/registers_simd.h"
 #include "cpu/simd/functions.h"
 
 namespace stretto::cpu::STRETTO_TARGET {
 
-/// How the weights are computed and stored: here each key has a row of float32.
-struct FloatWeights {
-  static constexpr int kKeys = 1;
-  static STRETTO_INLINE Vec exp2(Vec x) { return STRETTO_TARGET::exp2(x); }
-  static STRETTO_INLINE Vec pack(const Vec* weights) { return weights[0]; }
+/// How attention's weights are left for their product with the values: bfloat16 as a panel, and all else as a
+/// row of float32 for each key.
+template <class Math>
+struct WeightsOf {
+  static constexpr int kKeys = Math::kElement == Element::kBfloat16 ? 2 : 1;
+
+  static STRETTO_INLINE Vec pack(const Vec* weights) {
+    if constexpr (kKeys == 2) {
+      return from_bits(Math::round_pairs(weights[0], weights[1]));
+    } else {
+      return weights[0];
+    }
+  }
 };
 
 template <class Weights, int kVectors, bool kScaled>
@@ -41,7 +51,7 @@ void softmax_columns(const SoftmaxStep& step) {
     STRETTO_UNROLL for (int v = 0; v < kVectors; ++v) {
       Vec weights[Weights::kKeys] = {};
       STRETTO_UNROLL for (int i = 0; i < keys; ++i) {
-        weights[i] = Weights::exp2(
+        weights[i] = exp2(
             scaled(load(scores.data + (row * Weights::kKeys + i) * scores.pitch + v * kLanes) - maxima[v]));
         sums[v] += weights[i];
       }
@@ -54,64 +64,74 @@ void softmax_columns(const SoftmaxStep& step) {
       store(step.sums + v * kLanes, load(step.sums + v * kLanes) + sums[v]);
 }
 
-template <class Weights, int kVectors = kPanelVectors>
-void softmax_step(const SoftmaxStep& step) {
+template <class Math, int kVectors = kPanelVectors>
+void softmax_step(const SoftmaxStep& step, int64_t words) {
+  const Block& scores = step.scores;
   if constexpr (kVectors > 1) {
-    if (step.scores.cols <= (kVectors - 1) * kLanes) return softmax_step<Weights, kVectors - 1>(step);
+    if (scores.cols <= (kVectors - 1) * kLanes) return softmax_step<Math, kVectors - 1>(step, words);
   }
-  return step.factor == 1 ? softmax_columns<Weights, kVectors, false>(step)
-                          : softmax_columns<Weights, kVectors, true>(step);
+  using Weights = WeightsOf<std::conditional_t<Math::kInteger, FloatMath, Math>>;
+  step.factor == 1 ? softmax_columns<Weights, kVectors, false>(step)
+                   : softmax_columns<Weights, kVectors, true>(step);
+  for (int64_t word = (scores.rows + 1) / 2; Weights::kKeys == 2 && word < words; ++word) {
+    STRETTO_UNROLL for (int v = 0; v < kVectors; ++v)
+        store(scores.data + word * scores.pitch + v * kLanes, splat(0));
+  }
 }
 
 /// Any reference that is not far below the true maximum gives the same softmax, and after the first block the
-/// maxima so far nearly always are one. Then the scores need never leave the registers.
-template <class Math, class Weights, int kVectors = kPanelVectors>
-bool weigh_directly(const Product& product, const float* maxima, float* sums) {
-  static_assert(kStripRows % Weights::kKeys == 0);
+/// maxima so far nearly always are one. Then the scores need never leave the registers. Weights that will be
+/// rounded take a shorter polynomial. Only bfloat16 takes a factor other than 1.
+template <class Math, int kVectors = kPanelVectors>
+bool weigh_directly(const Product& product, const SoftmaxStep& step) {
+  using Weights = WeightsOf<Math>;
+  constexpr int kRows = Math::kTileRows;
+  static_assert(kRows % Weights::kKeys == 0);
   if constexpr (kVectors > 1) {
-    if (product.c.cols <= (kVectors - 1) * kLanes)
-      return weigh_directly<Math, Weights, kVectors - 1>(product, maxima, sums);
+    if (product.c.cols <= (kVectors - 1) * kLanes) return weigh_directly<Math, kVectors - 1>(product, step);
   }
   constexpr float kLargestSum = 0x1p24F;  // leaves the values nearly all of float32's range
-  constexpr int kWidth = kVectors * kLanes;
   Vec references[kVectors];
   Vec totals[kVectors] = {};
-  typename Math::Sum initial[kVectors] = {};
-  STRETTO_UNROLL for (int v = 0; v < kVectors; ++v) {
-    references[v] = -load(maxima + v * kLanes);
-    if constexpr (!Math::kInteger) initial[v] = references[v];
-  }
+  STRETTO_UNROLL for (int v = 0; v < kVectors; ++v) references[v] = -load(step.maxima + v * kLanes);
   Fetcher fetcher{*product.prefetch};
   fetcher.enter_row();
   float* to = product.c.data;
-  const float* a = product.a;
-  for (int64_t left = product.c.rows; left > 0; left -= kStripRows, a += kStripRows * product.a_pitch) {
-    RegisterTile<Math, kStripRows, kVectors> tile;
-    tile.compute(product, a, fetcher, opaque(initial));
-    const float* scales = opaque(product.b + product.depth * kWidth);
-    const auto score = [&](int r, int v) __attribute__((always_inline)) {
-      const Vec x = unscale<Math>(tile.sums[r][v], a + r * product.a_pitch + product.depth,
-                                  scales + v * kLanes, kWidth);
-      return Math::kInteger ? x + opaque(references)[v] : x;
-    };
-    const auto write = [&](int64_t rows) __attribute__((always_inline)) {
-      STRETTO_UNROLL for (int r = 0; r < kStripRows; r += Weights::kKeys) {
-        STRETTO_UNROLL for (int v = 0; v < kVectors; ++v, to += kLanes) {
-          Vec weights[Weights::kKeys];
-          STRETTO_UNROLL for (int i = 0; i < Weights::kKeys; ++i) totals[v] += weights[i] =
-              r + i < rows ? Weights::exp2(score(r + i, v)) : splat(0);
-          store(to, Weights::pack(weights));
-        }
+  const int64_t pitch = product.c.pitch;
+  const Word* a = product.a.data;
+  for (int64_t left = product.c.rows; left > 0; left -= kRows, a += kRows * product.a.pitch) {
+    RegisterTile<Math, kRows, kVectors> tile;
+    tile.start(product, a, opaque(references));
+    tile.add(product, a, product.b.data, fetcher);
+    const Word* steps = opaque(product.b.data + (product.words + kStepWord) * tile.kWidth);
+    const auto weight = [&](int r, int v) __attribute__((always_inline)) {
+      if constexpr (Math::kInteger) {
+        return rough_exp2(tile.template total<true>(tile.sums[r][v],
+                                                    a + r * product.a.pitch + product.words + kStepWord,
+                                                    steps + v * kLanes, opaque(references)[v]));
+      } else {
+        return Math::kGroup == 1 ? exp2(tile.sums[r][v]) : rough_exp2(tile.sums[r][v] * step.factor);
       }
     };
-    __builtin_expect(left >= kStripRows, 1) ? write(kStripRows) : write(left);
+    const auto write = [&](int64_t rows) __attribute__((always_inline)) {
+      STRETTO_UNROLL for (int r = 0; r < kRows; r += Weights::kKeys) {
+        STRETTO_UNROLL for (int v = 0; v < kVectors; ++v) {
+          Vec weights[Weights::kKeys];
+          STRETTO_UNROLL for (int i = 0; i < Weights::kKeys; ++i) totals[v] += weights[i] =
+              r + i < rows ? weight(r + i, v) : splat(0);
+          store(to + v * kLanes, Weights::pack(weights));
+        }
+        to = opaque(to + pitch);
+      }
+    };
+    __builtin_expect(left >= kRows, 1) ? write(kRows) : write(left);
   }
   fetcher.save();
   STRETTO_UNROLL for (int v = 0; v < kVectors; ++v) {
     if (any_greater(min(totals[v], splat(kInfinity)), splat(kLargestSum))) return false;  // or NaN
   }
   STRETTO_UNROLL for (int v = 0; v < kVectors; ++v)
-      store(sums + v * kLanes, load(sums + v * kLanes) + totals[v]);
+      store(step.sums + v * kLanes, load(step.sums + v * kLanes) + totals[v]);
   return true;
 }
 

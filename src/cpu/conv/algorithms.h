@@ -1,12 +1,15 @@
 #pragma once
 
 #include "cpu/conv/image.h"
-#include "cpu/dot/multiplier.h"
+#include "cpu/matmul/microkernel.h"
 
 namespace stretto::cpu {
 
-/// Any convolution, as a product whose rows are assembled a few at a time.
+/// Any convolution.
 std::unique_ptr<Kernel> make_direct_conv(const Site& site, const Target& target);
+
+/// One whose groups have one input and one output each, with no group norm before it.
+std::unique_ptr<Kernel> make_depthwise_conv(const Site& site, const Target& target);
 
 /// Winograd works on planes, whose columns are the image's. Their rows are the image's too, and a filter that
 /// spans several frames is a sum of planar ones; or, for a filter along time alone, their rows are frames.
@@ -20,7 +23,7 @@ struct Planes {
 
 struct WinogradChoice {
   const WinogradScheme* scheme;
-  Multiplier multiplier;
+  const MatmulKernel* kernel;
   Planes planes;
   int64_t tiles;
 };

@@ -2,10 +2,10 @@
 
 #include "base/strides.h"
 #include "cpu/conv/algorithms.h"
-#include "cpu/dot/policy.h"
-#include "cpu/gemm/epilogue.h"
-#include "cpu/gemm/weights.h"
+#include "cpu/matmul/policy.h"
+#include "cpu/matmul/weights.h"
 #include "cpu/operations.h"
+#include "cpu/pointwise/epilogue.h"
 #include "stretto/error.h"
 
 namespace stretto::cpu {
@@ -16,11 +16,12 @@ namespace {
 constexpr int64_t kLeastWinogradChannels = 16;
 
 // Costs for one vector, in units of a multiply-add; mostly they are the time that memory takes.
-constexpr double kReadTap = 14;
+constexpr double kReadPixel = 14;
+constexpr double kPackFilter = 6;       // for each tap
 constexpr double kTransformFilter = 8;  // for each position
 constexpr double kTransformInput = 16;
 constexpr double kTransformOutput = 12;
-constexpr double kNarrowInput = 8;
+constexpr double kQuantiseInput = 8;
 
 Planes planes_of(const Window& window, const Image& image) {
   const size_t down = window.taps == Triple{3, 1, 1} ? 0 : 1;
@@ -50,12 +51,14 @@ bool has_outputs_of_padding_alone(const Window& window, const Image& image, size
 /// The cheapest way with Winograd, or nothing if the direct product is cheaper or the only way.
 std::optional<WinogradChoice> choose_winograd(const Site& site, const Target& target) {
   const Microkernels& micro = target.micro;
-  const Window window(site.graph, *find_part(site.node, Op::kConv));
+  const Node& conv = *find_part(site.node, Op::kConv);
+  const ProductShape shape = shape_of(site.graph, conv);
+  const Window window(site.graph, conv);
   const Image image(site);
   const Planes planes = planes_of(window, image);
   const auto is_dense = [&](size_t axis) { return window.stride[axis] == 1 && window.dilation[axis] == 1; };
   if (window.taps[planes.down] != 3 || !is_dense(planes.down) || !is_dense(2) ||
-      image.channels < kLeastWinogradChannels)
+      image.channels < kLeastWinogradChannels || conv.integer("groups") != 1)
     return std::nullopt;
   if (has_outputs_of_padding_alone(window, image, planes.down) ||
       has_outputs_of_padding_alone(window, image, 2))
@@ -68,38 +71,51 @@ std::optional<WinogradChoice> choose_winograd(const Site& site, const Target& ta
   const bool doubled = window.taps[2] == 3 && image.is_doubled();
 
   std::optional<WinogradChoice> best;
-  const int64_t taps_read = element_count(out) / out[1] * window.taps[0] * window.taps[1] * window.taps[2];
-  double least = static_cast<double>(taps_read) *
-                 (filters / gemm_multiplier(site, Op::kConv, target).speedup() + in_vectors * kReadTap);
-  for (const Multiplier& multiplier : {Multiplier(micro, nullptr), winograd_multiplier(site, target)}) {
-    const double narrow = multiplier.narrows() ? kNarrowInput : 0;
-    const double per_tile =
-        slabs * (filters / multiplier.speedup() + in_vectors * (kTransformInput + narrow)) +
-        out_vectors * kTransformOutput;
-    for (const WinogradScheme& scheme : micro.winograd) {
-      const int64_t tiles = out[0] * window.outputs[planes.stack] *
-                            ceil_div(window.outputs[planes.down], scheme.tile) *
-                            ceil_div(window.outputs[2], scheme.tile_cols);
+  const double rate = choose_arithmetic(shape, target).kernel->rate;
+  const auto taps = static_cast<double>(shape.taps);
+  const int64_t rows =
+      shape.rows / window.outputs[2] * (window.outputs[2] + window.taps[2] - 1);  // with surplus
+  double least = static_cast<double>(rows) *
+                     (taps * filters / rate + static_cast<double>(window.taps[0]) * in_vectors * kReadPixel) +
+                 taps * filters * kPackFilter;
+  for (const WinogradScheme& scheme : micro.winograd) {
+    if (scheme.filter_cols != window.taps[2] || scheme.doubled != doubled) continue;
+    const int64_t tiles = out[0] * window.outputs[planes.stack] *
+                          ceil_div(window.outputs[planes.down], scheme.tile) *
+                          ceil_div(window.outputs[2], scheme.tile_cols);
+    for (const MatmulKernel* kernel : {micro.float32, winograd_int16(shape, scheme.tile, target)}) {
+      if (kernel == nullptr) continue;
+      const double input = kTransformInput + (kernel->is_integer() ? kQuantiseInput : 0);
+      const double per_tile =
+          slabs * (filters / kernel->rate + in_vectors * input) + out_vectors * kTransformOutput;
       const double cost =
           scheme.positions * (slabs * filters * kTransformFilter + static_cast<double>(tiles) * per_tile);
-      if (scheme.filter_cols != window.taps[2] || scheme.doubled != doubled || cost >= least) continue;
+      if (cost >= least) continue;
       least = cost;
-      best = {&scheme, multiplier, planes, tiles};
+      best = {&scheme, kernel, planes, tiles};
     }
   }
   return best;
 }
 
+bool is_depthwise(const Graph& graph, const Node& conv) {
+  const Dims& filter = graph.shape(conv.inputs[1]);
+  return filter[1] == 1 && filter[0] > 1 && filter[0] == conv.integer("groups");
+}
+
 std::optional<std::string> refusal(const Graph& graph, const Node& node) {
-  if (node.integer("groups") != 1) return "there is no kernel for grouped convolution";
   const Dims& filter = graph.shape(node.inputs[1]);
-  if (auto slow = refuse_if_thin(graph, node, filter[0] * filter[1])) return slow;
+  const int64_t groups = node.integer("groups");
+  const int64_t lanes =
+      is_depthwise(graph, node) ? groups : filter[0] / groups * (groups > 1 ? 1 : filter[1]);
+  if (auto slow = refuse_if_thin(graph, node, lanes)) return slow;
   return refuse_unless_floats(graph, node, node.inputs.size());
 }
 
 Requirements requirements(const Site& site) {
   Requirements needs = float_requirements(site);
   needs.inputs[0] = needs.outputs[0] = rows_in(channels_last_order(site.inputs[0].shape.size()));
+  if (site.inputs[0].dtype == DType::kBFloat16) needs.inputs[0].dtype = DType::kBFloat16;
   const Input weights(site, *find_part(site.node, Op::kConv), 1);
   needs.inputs[weights.index] = Weights::requirement(weights.layout(site), Op::kConv);
   Epilogue::require(site, needs.outputs[0].order, needs);
@@ -107,8 +123,20 @@ Requirements requirements(const Site& site) {
 }
 
 std::unique_ptr<Kernel> prepare(const Site& site, const Target& target) {
+  if (is_depthwise(site.graph, *find_part(site.node, Op::kConv)) &&
+      find_part(site.node, Op::kGroupNorm) == nullptr)
+    return make_depthwise_conv(site, target);
   const std::optional<WinogradChoice> choice = choose_winograd(site, target);
   return choice ? make_winograd_conv(site, target, *choice) : make_direct_conv(site, target);
+}
+
+/// Also if it then takes float32 Winograd or is depthwise, which memory limits.
+bool rounds_input(const Graph& graph, const Node& node, size_t input, const Target& target) {
+  const Node& conv = *find_part(node, Op::kConv);
+  ProductShape shape = shape_of(graph, conv);
+  shape.taps = 1;
+  return input == 0 &&
+         (is_depthwise(graph, conv) || choose_arithmetic(shape, target).kernel->element != Element::kFloat32);
 }
 
 }  // namespace
@@ -121,6 +149,6 @@ std::string describe_conv(const Site& site, const std::string& algorithm) {
                  fused_names(site.node, Op::kConv));
 }
 
-const Operation kConv = {refusal, requirements, prepare};
+const Operation kConv = {refusal, requirements, prepare, rounds_input};
 
 }  // namespace stretto::cpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/element.h"
 #include "base/strides.h"
 
 namespace stretto::cpu {
@@ -54,6 +55,7 @@ Window::Window(const Graph& graph, const Node& conv)
 
 Image::Image(const Site& site)
     : source(site, parts_of(site.node)[0], 0),
+      dtype(source.layout(site).dtype),
       samples(source.layout(site).shape[0]),
       channels(source.layout(site).shape[1]),
       pixels(1),
@@ -65,6 +67,10 @@ Image::Image(const Site& site)
     is_source = is_source && offsets[axis] == natural_order(shape[dim]);
     for (int64_t& each : offsets[axis]) each = each < 0 ? -1 : each * pixels;
   }
+}
+
+Source Image::pixels_from(const Launch& launch, int64_t pixel, int64_t channel) const {
+  return {advance(source.data(launch), dtype, pixel * pitch + channel), dtype, pitch, 1};
 }
 
 bool Image::is_doubled() const { return doubles(offsets[1]) && doubles(offsets[2]); }

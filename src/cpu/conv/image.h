@@ -31,10 +31,13 @@ struct Image {
   [[nodiscard]] int64_t offset(size_t axis, int64_t coordinate) const {
     return coordinate < std::ssize(offsets[axis]) ? offsets[axis][coordinate] : -1;
   }
+  /// The source's pixels from one on, which is counted through all samples.
+  [[nodiscard]] Source pixels_from(const Launch& launch, int64_t pixel, int64_t channel) const;
   /// Whether it is the source with every row and column doubled, and one pixel of padding before.
   [[nodiscard]] bool is_doubled() const;
 
   Input source;
+  DType dtype;
   int64_t samples;
   int64_t channels;
   int64_t pixels;  ///< in one sample of the source

@@ -5,6 +5,7 @@
 
 #include "cpu/conv/algorithms.h"
 #include "cpu/conv/winograd_stages.h"
+#include "cpu/matmul/calls.h"
 #include "stretto/error.h"
 
 namespace stretto::cpu {
@@ -13,12 +14,10 @@ namespace {
 // Channels in a chunk. Stored filters take deep ones, which touch the sums least; int16 rows lose half a bit
 // each time they double; and streamed filters must fit the level 2 cache at all their positions.
 constexpr int64_t kStoredDepth = 512;
-constexpr int64_t kNarrowDepth = 160;
+constexpr int64_t kInt16Depth = 160;
 constexpr int64_t kStreamedDepth = 64;
 // Enough tiles to hide reading the stored filters, and few enough that their sums stay in the cache.
 constexpr int64_t kTilesPerPass = 36;
-// Output channels that share one reading of the transformed inputs: a panel, or several narrow ones.
-constexpr int64_t kOutputsPerPass = 64;
 // Enough tiles to repay transforming streamed filters once more.
 constexpr int64_t kTilesPerTransform = 144;
 
@@ -26,7 +25,7 @@ class WinogradConv : public Kernel {
  public:
   WinogradConv(const Site& site, const Target& target, const WinogradChoice& choice, int64_t max_depth)
       : micro_(target.micro),
-        multiplier_(choice.multiplier),
+        kernel_(*choice.kernel),
         positions_(choice.scheme->positions),
         slabs_(choice.planes.slabs),
         tiles_{0, choice.tiles},
@@ -35,9 +34,8 @@ class WinogradConv : public Kernel {
         depth_(even_block(channels_.count, max_depth, micro_.lanes)),
         width_(std::min(micro_.panel_width, round_up(outputs_.count, micro_.lanes))),
         stages_(site, target, choice, depth_, workspace_),
-        detail_(
-            describe_conv(site, message("winograd F(", choice.scheme->tile,
-                                        choice.scheme->doubled ? ") doubled" : ")", multiplier_.suffix()))),
+        detail_(describe_conv(site, message("winograd F(", choice.scheme->tile,
+                                            choice.scheme->doubled ? ") doubled" : ")", suffix_of(kernel_)))),
         saved_flops_(count_flops(site.graph, *find_part(site.node, Op::kConv)) -
                      2 * static_cast<double>(positions_ * tiles_.count * std::ssize(slabs_)) *
                          static_cast<double>(channels_.count * outputs_.count)) {}
@@ -49,23 +47,25 @@ class WinogradConv : public Kernel {
  protected:
   [[nodiscard]] virtual int64_t tasks() const = 0;
   [[nodiscard]] int64_t chunks() const { return channels_.blocks(depth_) * std::ssize(slabs_); }
-  [[nodiscard]] Chunk chunk_at(int64_t index) const {
-    return {channels_.block(index / std::ssize(slabs_), depth_), slabs_[index % std::ssize(slabs_)]};
+  [[nodiscard]] Range channels_of(int64_t chunk) const {
+    return channels_.block(chunk / std::ssize(slabs_), depth_);
+  }
+  [[nodiscard]] Chunk chunk_at(int64_t index, const ChannelScales::Factors& factors) const {
+    return {channels_of(index), slabs_[index % std::ssize(slabs_)], factors};
   }
 
   // The distances between positions, for one chunk of channels.
   [[nodiscard]] int64_t input_stride(int64_t tiles) const {
-    return Positions::stride_for(tiles * multiplier_.row_pitch(depth_));
+    return odd_lines(tiles * kernel_.row_pitch(depth_));
   }
-  [[nodiscard]] int64_t panel_floats() const { return multiplier_.panel_rows(depth_) * width_; }
-  [[nodiscard]] int64_t filter_stride() const { return Positions::stride_for(panel_floats() * panels_); }
-  [[nodiscard]] int64_t sum_stride() const { return Positions::stride_for(block_tiles_ * width_ * panels_); }
+  [[nodiscard]] int64_t panel_floats() const { return kernel_.stored_words(depth_) * width_; }
+  [[nodiscard]] int64_t filter_stride() const { return odd_lines(panel_floats() * panels_); }
+  [[nodiscard]] int64_t sum_stride() const { return odd_lines(block_tiles_ * width_ * panels_); }
 
   /// One of the chunks at `data`, each with room for `tiles` tiles.
   [[nodiscard]] Positions inputs_at(float* data, int64_t chunk, int64_t tiles) const {
-    const int64_t depth = multiplier_.narrows() ? chunk_at(chunk).channels.count : depth_;
-    return {data + chunk * positions_ * input_stride(tiles), multiplier_.row_pitch(depth),
-            input_stride(tiles)};
+    const int64_t depth = kernel_.is_integer() ? channels_of(chunk).count : depth_;
+    return {data + chunk * positions_ * input_stride(tiles), kernel_.row_pitch(depth), input_stride(tiles)};
   }
 
   [[nodiscard]] Positions filters_at(float* data, int64_t index, Range outputs) const {
@@ -84,33 +84,29 @@ class WinogradConv : public Kernel {
   /// else the next stored filters.
   void multiply(const Operands& operands, int64_t chunk, Range tiles, Range outputs, Region later) const {
     const auto& [inputs, filters, sums] = operands;
-    const int64_t depth = chunk_at(chunk).channels.count;
+    const int64_t depth = channels_of(chunk).count;
     const int64_t panels = outputs.blocks(width_);
-    const int64_t steps = tiles.blocks(micro_.strip_rows) * multiplier_.words(depth) * panels;
-    const int64_t share = ceil_div(later.rows, positions_);
+    const int64_t steps = kernel_.fetches(tiles.count, kernel_.words(depth)) * panels;
     for (int64_t position = 0; position < positions_; ++position) {
-      const Region right = share > 0
-                               ? Region{later.start + position * share * later.pitch_bytes, later.row_bytes,
-                                        later.pitch_bytes, std::min(share, later.rows - position * share)}
-                               : region_of(filters.at(position + 1), panel_floats(), panels,
-                                           multiplier_.panel_rows(depth) * width_);
+      const Region right = later.rows > 0 ? share_of(later, position, positions_)
+                                          : region_of(filters.at(position + 1), panel_floats(), panels,
+                                                      kernel_.stored_words(depth) * width_);
       Prefetch ahead = prefetch_over(
           steps, {right, region_of(inputs.at(position + 1), inputs.pitch, tiles.count, inputs.pitch)});
       for (int64_t p = 0; p < panels; ++p) {
-        multiplier_.multiply(
-            {.a = inputs.at(position),
-             .a_pitch = inputs.pitch,
-             .b = filters.at(position) + p * panel_floats(),
-             .depth = depth,
-             .c = {sums.at(position) + p * width_, sums.pitch, tiles.count, outputs.block(p, width_).count},
-             .accumulate = chunk > 0,
-             .prefetch = &ahead});
+        const int64_t cols = outputs.block(p, width_).count;
+        kernel_.multiply({.a = {inputs.words_at(position), inputs.pitch},
+                          .b = {filters.words_at(position) + p * panel_floats(), kernel_.panel_pitch(cols)},
+                          .words = kernel_.words(depth),
+                          .c = {sums.at(position) + p * width_, sums.pitch, tiles.count, cols},
+                          .accumulate = chunk > 0,
+                          .prefetch = &ahead});
       }
     }
   }
 
   const Microkernels& micro_;
-  Multiplier multiplier_;
+  const MatmulKernel& kernel_;
   int64_t positions_;
   Dims slabs_;
   Range tiles_;
@@ -135,10 +131,10 @@ class WinogradConv : public Kernel {
 class StoredFilters final : public WinogradConv {
  public:
   StoredFilters(const Site& site, const Target& target, const WinogradChoice& choice)
-      : WinogradConv(site, target, choice, choice.multiplier.narrows() ? kNarrowDepth : kStoredDepth) {
+      : WinogradConv(site, target, choice, choice.kernel->is_integer() ? kInt16Depth : kStoredDepth) {
     const int64_t most =
-        std::clamp<int64_t>(tiles_.count / (2 * target.threads), micro_.strip_rows, kTilesPerPass);
-    block_tiles_ = even_block(tiles_.count, most, micro_.strip_rows);
+        std::clamp<int64_t>(tiles_.count / (2 * target.threads), kernel_.tile_rows, kTilesPerPass);
+    block_tiles_ = even_block(tiles_.count, most, kernel_.tile_rows);
     panels_ = even_block(outputs_.count, kOutputsPerPass, width_) / width_;
     filters_ =
         workspace_.reserve((outputs_.blocks(width_ * panels_) * chunks() * positions_ + 1) * filter_stride());
@@ -147,28 +143,28 @@ class StoredFilters final : public WinogradConv {
   }
 
   void run(const Launch& launch) const override {
-    stages_.begin(launch);
+    const ChannelScales::Factors factors = stages_.begin(launch);
     launch.workers.for_each(outputs_.blocks(width_) * chunks(), [&](int64_t index, int thread) {
       const int64_t panel = index / chunks();
       const Range outputs = outputs_.block(panel, width_);
-      stages_.filters(launch, thread, outputs, chunk_at(index % chunks()),
+      stages_.filters(launch, thread, outputs, chunk_at(index % chunks(), factors),
                       filters_at(filters_.in(launch) + panel % panels_ * panel_floats(),
                                  panel / panels_ * chunks() + index % chunks(), outputs));
     });
     launch.workers.for_each(tasks(), [&](int64_t task, int thread) {
-      run_tiles(launch, thread, tiles_.block(task, block_tiles_));
+      run_tiles(launch, thread, tiles_.block(task, block_tiles_), factors);
     });
   }
 
  private:
   [[nodiscard]] int64_t tasks() const override { return tiles_.blocks(block_tiles_); }
 
-  void run_tiles(const Launch& launch, int thread, Range tiles) const {
+  void run_tiles(const Launch& launch, int thread, Range tiles, const ChannelScales::Factors& factors) const {
     const auto inputs = [&](int64_t chunk) {
       return inputs_at(inputs_.in(launch, thread), chunk, block_tiles_);
     };
     for (int64_t chunk = 0; chunk < chunks(); ++chunk)
-      stages_.input(launch, thread, tiles, chunk_at(chunk), inputs(chunk));
+      stages_.input(launch, thread, tiles, chunk_at(chunk, factors), inputs(chunk));
     const Positions sums{sums_.in(launch, thread), width_ * panels_, sum_stride()};
     for (int64_t pass = 0; pass < outputs_.blocks(sums.pitch); ++pass) {
       const Range outputs = outputs_.block(pass, sums.pitch);
@@ -186,15 +182,15 @@ class StoredFilters final : public WinogradConv {
 class StoredInputs final : public WinogradConv {
  public:
   StoredInputs(const Site& site, const Target& target, const WinogradChoice& choice)
-      : WinogradConv(site, target, choice, kStreamedDepth * (choice.multiplier.narrows() ? 2 : 1)),
+      : WinogradConv(site, target, choice, kStreamedDepth * (choice.kernel->is_integer() ? 2 : 1)),
         threads_(target.threads) {
-    block_tiles_ = even_block(tiles_.count, kTilesPerTransform, micro_.strip_rows);
+    block_tiles_ = even_block(tiles_.count, kTilesPerTransform, kernel_.tile_rows);
     const auto too_few = [&] {
       return outputs_.blocks(width_) * tiles_.blocks(block_tiles_) < int64_t{2} * threads_;
     };
     while (too_few() && width_ > micro_.lanes) width_ = round_up(width_ / 2, micro_.lanes);
-    while (too_few() && block_tiles_ >= 4 * micro_.strip_rows)
-      block_tiles_ = round_up(block_tiles_ / 2, micro_.strip_rows);
+    while (too_few() && block_tiles_ >= 4 * kernel_.tile_rows)
+      block_tiles_ = round_up(block_tiles_ / 2, kernel_.tile_rows);
     block_tiles_ = std::min(block_tiles_, tiles_.count);
     inputs_ = workspace_.reserve(chunks() * positions_ * input_stride(tiles_.count));
     filters_ = workspace_.reserve(positions_ * filter_stride(), threads_);
@@ -203,12 +199,14 @@ class StoredInputs final : public WinogradConv {
 
   void run(const Launch& launch) const override {
     constexpr int64_t kTilesPerTask = 16;
-    stages_.begin(launch);
+    const ChannelScales::Factors factors = stages_.begin(launch);
     launch.workers.for_each(tiles_.blocks(kTilesPerTask) * chunks(), [&](int64_t task, int thread) {
       const Range tiles = tiles_.block(task / chunks(), kTilesPerTask);
-      stages_.input(launch, thread, tiles, chunk_at(task % chunks()), inputs(launch, task % chunks(), tiles));
+      stages_.input(launch, thread, tiles, chunk_at(task % chunks(), factors),
+                    inputs(launch, task % chunks(), tiles));
     });
-    launch.workers.for_each(tasks(), [&](int64_t task, int thread) { run_panel(launch, thread, task); });
+    launch.workers.for_each(tasks(),
+                            [&](int64_t task, int thread) { run_panel(launch, thread, task, factors); });
   }
 
  private:
@@ -223,18 +221,18 @@ class StoredInputs final : public WinogradConv {
     return inputs_at(inputs_.in(launch), chunk, tiles_.count).from_row(tiles.begin);
   }
 
-  void run_panel(const Launch& launch, int thread, int64_t task) const {
+  void run_panel(const Launch& launch, int thread, int64_t task,
+                 const ChannelScales::Factors& factors) const {
     const Range outputs = outputs_of(task);
     const Range tiles = tiles_.block(task / outputs_.blocks(width_), block_tiles_);
     const Positions filters = filters_at(filters_.in(launch, thread), 0, outputs);
     const Positions sums{sums_.in(launch, thread), width_, sum_stride()};
     const Weights& weights = stages_.weights();
     for (int64_t chunk = 0; chunk < chunks(); ++chunk) {
-      stages_.filters(launch, thread, outputs, chunk_at(chunk), filters);
+      stages_.filters(launch, thread, outputs, chunk_at(chunk, factors), filters);
       const bool last = chunk + 1 == chunks();
-      const Region next =
-          weights.footprint(weights.data(launch), last ? outputs_of(task + threads_) : outputs,
-                            chunk_at(last ? 0 : chunk + 1).channels);
+      const Region next = weights.footprint(
+          launch, {0, last ? outputs_of(task + threads_) : outputs, channels_of(last ? 0 : chunk + 1)});
       multiply({inputs(launch, chunk, tiles), filters, sums}, chunk, tiles, outputs, next);
     }
     stages_.output(launch, thread, tiles, outputs, sums);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cpu/conv/toom_cook_simd.h"
-#include "cpu/dot/quantise_simd.h"
+#include "cpu/matmul/kernels/quantise_simd.h"
+#include "cpu/matmul/operands.h"
+#include "cpu/pointwise/convert_simd.h"
 
 namespace stretto::cpu::STRETTO_TARGET {
 
@@ -17,7 +19,10 @@ STRETTO_INLINE void transform_column(const WinogradInput& in, int64_t column, in
   STRETTO_UNROLL for (int i = 0; i < Scheme::kWindow; ++i) {
     values[i] = splat(0);
     if (column < 0 || in.rows[i] == nullptr) continue;
-    const Vec v = fma(load(in.rows[i] + column + channel, lanes), scale, shift);
+    const Vec x = in.dtype == DType::kFloat32
+                      ? load(static_cast<const float*>(in.rows[i]) + column + channel, lanes)
+                      : read<Bfloat16>(static_cast<const uint16_t*>(in.rows[i]) + column + channel, lanes);
+    const Vec v = fma(x, scale, shift);
     values[i] = in.affine.silu ? silu(v) : v;
   }
   Scheme::input(values, points);
@@ -92,10 +97,9 @@ void winograd_filter(const WinogradFilter& shared) {
 /// Cauchy-Schwarz the norm at a position is at most that of all taps times the position's gain. That costs
 /// about two bits.
 template <class Down, class Across>
-void winograd_filter_int16(const WinogradFilter& shared, const float* factors) {
+void winograd_filter_int16(const WinogradFilter& shared, const float* factors, int64_t words) {
   constexpr int kTaps = 3 * Across::kTaps;
   const WinogradFilter in = shared;
-  const int64_t words = (in.channels + 1) / 2;
   Vec inverses[kPanelVectors];
   for (int64_t c = 0; c < in.width; c += kLanes) {
     Spread columns[3];
@@ -106,12 +110,14 @@ void winograd_filter_int16(const WinogradFilter& shared, const float* factors) {
     }
     const Spread all{max(columns[0].peak, max(columns[1].peak, columns[2].peak)),
                      columns[0].squares + columns[1].squares + columns[2].squares};
-    // One element may hold the whole norm, which must then fit an int16.
-    const Vec step = step_for<2>(all, kTaps * in.channels) * (kInt16Norm / 32700);
+    // No element exceeds its position's gain times the norm of its own filter's taps.
+    const Vec norm = all.norm(kTaps * in.channels);
+    const Vec peak = min(all.peak * __builtin_sqrtf(kTaps), norm);
+    const Vec step = all.usable(max(norm * (1 / kInt16Norm), peak * (1.001F / kHalfInt16Peak)));
     inverses[c / kLanes] = 1.0F / step;
     STRETTO_UNROLL for (int i = 0; i < Down::kPoints; ++i) {
       STRETTO_UNROLL for (int j = 0; j < Across::kPoints; ++j) {
-        store(in.out + (i * Across::kPoints + j) * in.position_stride + words * in.width + c,
+        store(in.out + (i * Across::kPoints + j) * in.position_stride + (words + kStepWord) * in.width + c,
               step * (Down::gain(i) * Across::gain(j)));
       }
     }
@@ -120,7 +126,7 @@ void winograd_filter_int16(const WinogradFilter& shared, const float* factors) {
     for (int64_t c = 0; c < in.width; c += kLanes) {
       Vec rows[2][Down::kPoints][Across::kTaps];
       STRETTO_UNROLL for (int half = 0; half < 2; ++half) {
-        // An odd channel out is repeated; the rows hold a zero there.
+        // The last channel is repeated; the rows hold a zero there.
         const int64_t channel = least(2 * word + half, in.channels - 1);
         const Vec factor = inverses[c / kLanes] * factors[channel];
         filter_columns<Down>(

@@ -4,23 +4,23 @@
 #include <vector>
 
 #include "cpu/conv/algorithms.h"
-#include "cpu/dot/equaliser.h"
-#include "cpu/gemm/epilogue.h"
-#include "cpu/gemm/weights.h"
+#include "cpu/matmul/channel_scales.h"
 #include "cpu/norm/group_stats.h"
+#include "cpu/pointwise/epilogue.h"
 
 namespace stretto::cpu {
 
-/// Transformed data: [position][row][column].
+// Output channels that share one reading of the transformed inputs: a panel, or several narrow ones.
+inline constexpr int64_t kOutputsPerPass = 64;
+
+/// Transformed data: [position][row][column], in floats or in a microkernel's words.
 struct Positions {
   float* data;
   int64_t pitch;
   int64_t stride;
 
-  /// The distance between positions of `floats` floats. It is an odd number of cache lines, so that the
-  /// positions, which a transform touches together, fall into different sets of the cache.
-  static int64_t stride_for(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
   [[nodiscard]] float* at(int64_t position) const { return data + position * stride; }
+  [[nodiscard]] Word* words_at(int64_t position) const { return reinterpret_cast<Word*>(at(position)); }
   [[nodiscard]] Positions from_row(int64_t row) const { return {data + row * pitch, pitch, stride}; }
 };
 
@@ -28,6 +28,7 @@ struct Positions {
 struct Chunk {
   Range channels;
   int64_t slab;
+  const ChannelScales::Factors& factors;
 };
 
 /// The three transforms of one Winograd convolution, on any part of it. Tiles are numbered through all
@@ -41,8 +42,9 @@ class WinogradStages {
   [[nodiscard]] const Weights& weights() const { return weights_; }
 
   /// Must come before the others.
-  void begin(const Launch& launch) const;
-  /// Normalises, upsamples, pads and transforms: a row for each tile, narrowed if the multiplier wants it.
+  [[nodiscard]] ChannelScales::Factors begin(const Launch& launch) const;
+  /// Normalises, upsamples, pads and transforms: a row for each tile, quantised if the products take
+  /// integers.
   void input(const Launch& launch, int thread, Range tiles, const Chunk& chunk, const Positions& to) const;
   /// A panel for each position, likewise.
   void filters(const Launch& launch, int thread, Range outputs, const Chunk& chunk,
@@ -67,23 +69,23 @@ class WinogradStages {
 
   const Microkernels& micro_;
   const WinogradScheme& scheme_;
-  Multiplier multiplier_;
+  const MatmulKernel& kernel_;
   Image image_;
   Weights weights_;
   Window window_;
   Planes planes_;
   int64_t height_;  ///< of a plane of the result
   int64_t width_;
-  int64_t pitch_;
   int64_t down_;  ///< in tiles
   int64_t across_;
   std::vector<int64_t> column_offsets_;
   std::optional<GroupStats> stats_;
-  std::optional<Epilogue> epilogue_;
-  Equaliser equaliser_;
+  Epilogue epilogue_;
+  ChannelScales scales_;
   int64_t panel_channels_;
   Scratch panel_;
-  Scratch floats_;  ///< transformed inputs before they are narrowed
+  Scratch floats_;  ///< transformed inputs before they are quantised
+  Scratch pixels_;  ///< results before they are rounded
 };
 
 }  // namespace stretto::cpu

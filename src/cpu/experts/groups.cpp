@@ -45,18 +45,15 @@ Groups::Groups(const Choices& choices, int64_t experts, const GroupLimits& limit
   for (int64_t expert = 0, begin = 0; expert < experts; begin = ends[expert++]) {
     const Range all{begin, ends[expert] - begin};
     if (all.count == 0) continue;
-    const int64_t size = even_block(all.count, limits.group_rows, 2 * limits.lanes);
+    const int64_t size = even_block(all.count, limits.group_rows, 1);
     for (int64_t block = 0; block < all.blocks(size); ++block) {
-      const Range some = all.block(block, size);
-      const bool packed = some.count >= limits.least_packed;
-      const int64_t rows = packed ? round_up(some.count, limits.lanes) : some.count;
+      const int64_t rows = all.block(block, size).count;
       if (rounds.empty() || used + rows > limits.round_rows) {
         rounds.emplace_back();
         used = 0;
       }
-      rounds.back().push_back({expert, some, packed, {used, rows}});
+      rounds.back().push_back({{used, rows}, expert});
       used += rows;
-      most_rows = std::max(most_rows, used);
     }
   }
 }

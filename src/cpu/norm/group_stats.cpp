@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/element.h"
+
 namespace stretto::cpu {
 
 GroupStats::GroupStats(const Site& site, const Target& target, Workspace& workspace) : micro_(target.micro) {
@@ -15,6 +17,7 @@ GroupStats::GroupStats(const Site& site, const Target& target, Workspace& worksp
   eps_ = norm.real("eps");
   groups_ = norm.integer("groups");
   const Layout& x = x_.layout(site);
+  dtype_ = x.dtype;
   samples_ = x.shape[0];
   channels_ = x.shape[1];
   pixels_ = element_count(x.shape) / (samples_ * channels_);
@@ -31,14 +34,17 @@ Range GroupStats::rows_of(int64_t task) const {
   return Range{task / blocks_ * pixels_, pixels_}.block(task % blocks_, block_rows_);
 }
 
+Source GroupStats::pixels_from(const Launch& launch, int64_t pixel) const {
+  return {advance(x_.data(launch), dtype_, pixel * pitch_), dtype_, pitch_, 1};
+}
+
 void GroupStats::compute(const Launch& launch) const {
   launch.workers.for_each(tasks(), [&](int64_t task, int /*thread*/) {
     const Range rows = rows_of(task);
-    const float* first = x_.floats(launch, rows.begin * pitch_);
+    const Source x = pixels_from(launch, rows.begin);
     float* moments = moments_.in(launch) + task * 3 * channels_;
-    std::copy_n(first, channels_, moments);
-    micro_.column_moments({first, pitch_, false}, rows.count, channels_, moments + channels_,
-                          moments + 2 * channels_);
+    micro_.convert(x, {moments, 0, 1, channels_}, channels_);
+    micro_.column_moments(x, rows.count, channels_, moments + channels_, moments + 2 * channels_);
   });
   launch.workers.for_each(samples_ * groups_, [&](int64_t task, int /*thread*/) {
     finish_group(launch, task / groups_, task % groups_);
@@ -78,14 +84,8 @@ Affine GroupStats::affine(const Launch& launch, int64_t sample, int64_t first_ch
   return {scale, scale + channels_, silu_};
 }
 
-void GroupStats::normalise(const Launch& launch, float* out, int64_t out_pitch) const {
-  compute(launch);
-  launch.workers.for_each(tasks(), [&](int64_t task, int /*thread*/) {
-    const Range rows = rows_of(task);
-    micro_.apply_affine({x_.floats(launch, rows.begin * pitch_), pitch_, false},
-                        affine(launch, task / blocks_, 0),
-                        {out + rows.begin * out_pitch, out_pitch, rows.count, channels_});
-  });
+void GroupStats::normalise(const Launch& launch, int64_t pixel, const Block& to) const {
+  micro_.apply_affine(pixels_from(launch, pixel), affine(launch, pixel / pixels_, 0), to);
 }
 
 }  // namespace stretto::cpu

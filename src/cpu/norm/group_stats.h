@@ -14,17 +14,20 @@ class GroupStats {
   void compute(const Launch& launch) const;
   /// Valid after compute().
   [[nodiscard]] Affine affine(const Launch& launch, int64_t sample, int64_t first_channel) const;
-  /// Computes, and writes the whole normalised tensor.
-  void normalise(const Launch& launch, float* out, int64_t out_pitch) const;
+  /// Likewise. Normalises as many pixels as `to` has rows, all of one sample.
+  void normalise(const Launch& launch, int64_t pixel, const Block& to) const;
 
   [[nodiscard]] int64_t tasks() const { return samples_ * blocks_; }
+  /// A task's pixels lie in one sample.
+  [[nodiscard]] Range rows_of(int64_t task) const;
 
  private:
-  [[nodiscard]] Range rows_of(int64_t task) const;
+  [[nodiscard]] Source pixels_from(const Launch& launch, int64_t pixel) const;
   void finish_group(const Launch& launch, int64_t sample, int64_t group) const;
 
   const Microkernels& micro_;
   Input x_;
+  DType dtype_;
   Input weight_;
   Input bias_;
   bool silu_;

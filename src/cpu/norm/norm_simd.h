@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/pointwise/convert_simd.h"
 #include "cpu/simd/functions.h"
 
 namespace stretto::cpu::STRETTO_TARGET {
@@ -34,16 +35,19 @@ inline float sum(const float* x, int64_t count) {
   return sum_of(x, count, [](Vec v) { return v; });
 }
 
-inline void column_moments(const Tile& x, int64_t rows, int64_t cols, float* sums, float* squares) {
+template <class Type>
+void column_moments_of(const Source& source, int64_t rows, int64_t cols, float* sums, float* squares) {
+  const auto* x = static_cast<const typename Type::Element*>(source.data);
+  const int64_t pitch = source.row_stride;
   constexpr int64_t kRowsAtOnce = 4;  // few enough streams for the hardware's prefetcher
   for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
     const int64_t end = least(rows, first + kRowsAtOnce);
     for_each_vector(cols, [&](int64_t c, int64_t lanes) {
-      const Vec pivot = load(x.data + c, lanes);
+      const Vec pivot = read<Type>(x + c, lanes);
       Vec total = first == 0 ? splat(0) : load(sums + c, lanes);
       Vec square = first == 0 ? splat(0) : load(squares + c, lanes);
       for (int64_t r = first; r < end; ++r) {
-        const Vec offset = load(x.data + r * x.pitch + c, lanes) - pivot;
+        const Vec offset = read<Type>(x + r * pitch + c, lanes) - pivot;
         total += offset;
         square = fma(offset, offset, square);
       }
@@ -53,26 +57,35 @@ inline void column_moments(const Tile& x, int64_t rows, int64_t cols, float* sum
   }
 }
 
-inline void add_squares(const Tile& x, int64_t rows, int64_t cols, float* sums) {
-  for_each_vector(cols, [&](int64_t c, int64_t lanes) {
-    Vec total = load(sums + c, lanes);
-    for (int64_t r = 0; r < rows; ++r) {
-      const Vec v = load(x.data + r * x.pitch + c, lanes);
-      total += v * v < kInfinity ? v * v : splat(0);
-    }
-    store(sums + c, total, lanes);
-  });
+inline void column_moments(const Source& x, int64_t rows, int64_t cols, float* sums, float* squares) {
+  with_float_type(x.dtype,
+                  [&]<class Type>(Type /*type*/) { column_moments_of<Type>(x, rows, cols, sums, squares); });
 }
 
-inline void apply_affine(const Tile& x, const Affine& affine, const Block& to) {
-  for (int64_t r = 0; r < to.rows; ++r) {
-    const float* from = x.data + r * x.pitch;
-    float* row = to.data + r * to.pitch;
-    for_each_vector(to.cols, [&](int64_t c, int64_t lanes) {
-      const Vec v = fma(load(from + c, lanes), load(affine.scale + c, lanes), load(affine.shift + c, lanes));
-      store(row + c, affine.silu ? silu(v) : v, lanes);
-    });
-  }
+inline int64_t add_relative_squares(const float* x, int64_t count, float* sums) {
+  const float mean = sum_of(x, count, [](Vec v) { return v * v; }) / static_cast<float>(count);
+  if (!(mean > 1e-35F && mean < kInfinity)) return count;
+  const float scale = 1 / mean;
+  for_each_vector(count, [&](int64_t c, int64_t lanes) {
+    const Vec v = load(x + c, lanes);
+    store(sums + c, fma(v * v, splat(scale), load(sums + c, lanes)), lanes);
+  });
+  const float limit = mean * 0x1p-16F;
+  return static_cast<int64_t>(sum_of(x, count, [&](Vec v) { return v * v < limit ? splat(1) : splat(0); }));
+}
+
+inline void apply_affine(const Source& x, const Affine& affine, const Block& to) {
+  with_float_type(x.dtype, [&]<class Type>(Type /*type*/) {
+    for (int64_t r = 0; r < to.rows; ++r) {
+      const auto* from = static_cast<const typename Type::Element*>(x.data) + r * x.row_stride;
+      float* row = to.data + r * to.pitch;
+      for_each_vector(to.cols, [&](int64_t c, int64_t lanes) {
+        const Vec v =
+            fma(read<Type>(from + c, lanes), load(affine.scale + c, lanes), load(affine.shift + c, lanes));
+        store(row + c, affine.silu ? silu(v) : v, lanes);
+      });
+    }
+  });
 }
 
 inline void layer_norm(const Tile& x, const float* weight, const float* bias, float eps, const Block& to) {

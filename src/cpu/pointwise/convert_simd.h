@@ -44,6 +44,22 @@ Vec read_some(const typename Type::Element* from, int64_t stride, int64_t count)
   return Type::read(elements);
 }
 
+/// The first `count` of a vector's contiguous elements, which may be all of them or more.
+template <class Type>
+STRETTO_INLINE Vec read(const typename Type::Element* from, int64_t count) {
+  return count >= kLanes ? Type::read(from) : read_some<Type>(from, 1, count);
+}
+
+/// Calls body(type) with the one of those structs that reads this float type.
+template <class Body>
+STRETTO_INLINE void with_float_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat16: return body(Float16{});
+    case DType::kBFloat16: return body(Bfloat16{});
+    default: return body(Float32{});
+  }
+}
+
 /// For sources whose rows are neighbours, such as weights on their way into a panel.
 template <class Type>
 void convert_transposed(const typename Type::Element* from, int64_t stride, const Block to,
@@ -85,12 +101,13 @@ void convert_as(const Source& source, const Block to, int64_t padded_cols) {
   }
 }
 
-STRETTO_INLINE Vec round_to_bfloat16(Vec x) {
-  const Ints bits = bits_of(x) & INT32_MAX;
-  const Ints rounded = (bits_of(min(abs(x), splat(kInfinity))) + 0x7fff + ((bits >> 16) & 1)) & ~0xffff;
-  return bits > bits_of(splat(kInfinity)) ? splat(__builtin_nanf(""))
-                                          : from_bits(rounded | (bits_of(x) & INT32_MIN));
+/// The nearest bfloat16 in the upper half of each lane. The lower half is left over.
+STRETTO_INLINE Ints bfloat16_above(Vec x) {
+  const Ints bits = bits_of(abs(x) <= kInfinity ? x : splat(__builtin_nanf("")));
+  return bits + 0x7fff + ((bits >> 16) & 1);
 }
+
+STRETTO_INLINE Vec round_to_bfloat16(Vec x) { return from_bits(bfloat16_above(x) & ~0xffff); }
 
 STRETTO_INLINE Vec round_to_float16(Vec x) {
   uint16_t halves[kLanes];
@@ -98,16 +115,30 @@ STRETTO_INLINE Vec round_to_float16(Vec x) {
   return load_float16(halves);
 }
 
-inline void store_halves(const float* from, int64_t count, DType dtype, uint16_t* to) {
-  for_each_vector(count, [&](int64_t c, int64_t lanes) {
-    uint16_t halves[kLanes];
-    if (dtype == DType::kFloat16) {
-      store_float16(halves, load(from + c, lanes));
-    } else {
-      store_low_halves(halves, bits_of(round_to_bfloat16(load(from + c, lanes))) >> 16);
-    }
-    __builtin_memcpy(to + c, halves, lanes * sizeof(uint16_t));
-  });
+/// `round(to, x)` writes a whole vector.
+template <class Element, class Round>
+STRETTO_INLINE void store_rows_with(const Block from, void* rows, int64_t pitch, Round round) {
+  for (int64_t r = 0; r < from.rows; ++r) {
+    const float* row = from.data + r * from.pitch;
+    Element* to = static_cast<Element*>(rows) + r * pitch;
+    int64_t c = 0;
+    for (; c + kLanes <= from.cols; c += kLanes) round(to + c, load(row + c));
+    if (c == from.cols) continue;
+    Element rest[kLanes];
+    round(rest, load_part(row + c, from.cols - c));
+    __builtin_memcpy(to + c, rest, (from.cols - c) * sizeof(Element));
+  }
+}
+
+inline void store_rows(const Block& from, DType dtype, void* to, int64_t pitch) {
+  if (dtype == DType::kFloat32) {
+    store_rows_with<float>(from, to, pitch, [](float* at, Vec x) { store(at, x); });
+  } else if (dtype == DType::kFloat16) {
+    store_rows_with<uint16_t>(from, to, pitch, [](uint16_t* at, Vec x) { store_float16(at, x); });
+  } else {
+    store_rows_with<uint16_t>(from, to, pitch,
+                              [](uint16_t* at, Vec x) { store_low_halves(at, bfloat16_above(x) >> 16); });
+  }
 }
 
 inline void convert(const Source& from, const Block& to, int64_t padded_cols) {

@@ -56,17 +56,18 @@ class FloatKernel final : public TiledKernel {
       program_.run(tiles,
                    direct ? Block{static_cast<float*>(writable(out)), out.row_stride, rows, cols} : spare,
                    temporaries_.in(launch, thread));
-      for (int64_t r = 0; r < rows && !direct; ++r) {
+      if (direct) return;
+      if (out.col_stride == 1 && fits_float32(out.dtype))
+        return micro_.store(spare, out.dtype, writable(out), out.row_stride);
+      for (int64_t r = 0; r < rows; ++r) {
         store_row(spare.data + r * cols, cols, advance(writable(out), out.dtype, r * out.row_stride), out);
       }
     });
   }
 
  private:
-  void store_row(const float* from, int64_t count, void* to, const Source& out) const {
-    if (out.col_stride == 1 && (out.dtype == DType::kFloat16 || out.dtype == DType::kBFloat16)) {
-      micro_.store_halves(from, count, out.dtype, static_cast<uint16_t*>(to));
-    } else if (out.col_stride == 1 && out.dtype == DType::kBool) {
+  static void store_row(const float* from, int64_t count, void* to, const Source& out) {
+    if (out.col_stride == 1 && out.dtype == DType::kBool) {
       std::transform(from, from + count, static_cast<uint8_t*>(to), [](float value) { return value != 0; });
     } else {
       for (int64_t c = 0; c < count; ++c) store_float(to, out.dtype, c * out.col_stride, from[c]);
@@ -156,6 +157,7 @@ std::optional<std::string> refusal(const Graph& graph, const Node& node) {
 Requirements requirements(const Site& site) {
   const Value& out = site.graph.values[site.node.output()];
   Requirements needs{{}, {{stored_as(out.dtype), Requirement::Form::kAny, {}}}};
+  needs.outputs[0].may_be_half = true;
   Dims& order = needs.outputs[0].order;
   for (const Layout& input : site.inputs) {
     needs.inputs.push_back(as_it_is(input));

@@ -96,7 +96,7 @@ inline void narrow(const float* from, int64_t cols, DType dtype, void* to) {
   if (dtype == DType::kFloat32) {
     __builtin_memcpy(to, from, cols * sizeof(float));
   } else {
-    store_halves(from, cols, dtype, static_cast<uint16_t*>(to));
+    store_rows({const_cast<float*>(from), 0, 1, cols}, dtype, to, 0);
   }
 }
 

@@ -27,6 +27,29 @@ TEST(Conv, DeepStridedAndPointwiseFilters) {
   EXPECT_CONTAINS(m.check(), "direct");
 }
 
+TEST(Conv, GroupedAndDepthwise) {
+  std::string steps;
+  for_seeds(30, [&](Model& m) {
+    const bool depthwise = m.flip();
+    const int64_t groups = depthwise ? m.pick(2, 300) : m.pick(2, 4);
+    ValueId x = m.input({m.pick(1, 2), groups * (depthwise ? 1 : m.pick(1, 9)), m.pick(9, 11), m.pick(9, 11)},
+                        {.order = m.random_order(4)});
+    if (m.pick(0, 4) == 0 && groups < 60) x = m.group_norm(x, groups);
+    x = m.conv(x, {.outputs = groups * (depthwise ? 1 : m.pick(5, 20)),
+                   .filter = {m.pick(1, 5), m.pick(1, 5)},
+                   .stride = {m.pick(1, 2), m.pick(1, 2)},
+                   .padding = {m.pick(0, 2), m.pick(0, 2)},
+                   .dilation = {m.pick(1, 2), m.pick(1, 2)},
+                   .bias = m.flip(),
+                   .weights = {.dtype = m.random_float(), .order = m.random_order(4)},
+                   .groups = groups});
+    m.output(m.flip() ? m.map(Scalar::kAdd, {x, m.input(m.shape(x))}) : x);
+    steps += m.check();
+  });
+  EXPECT_CONTAINS(steps, "depthwise +add");
+  EXPECT_CONTAINS(steps, "direct +add");
+}
+
 TEST(Conv, CountsTheNeighboursInAMaskExactly) {
   Model m;
   const ValueId mask = m.input({1, 1, 64, 64}, {.number = [&](int64_t /*i*/) { return m.pick(0, 9) / 9; }});

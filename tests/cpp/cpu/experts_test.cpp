@@ -98,7 +98,10 @@ struct Layer {
         error += (out[i] - wanted[i]) * (out[i] - wanted[i]);
         norm += wanted[i] * wanted[i];
       }
-      EXPECT_LE(std::sqrt(error), 2e-6 * std::sqrt(norm)) << isa;
+      // A layer in one half type may round the operands of its products as that type does.
+      const DType own = size.dtype == size.x_dtype ? size.dtype : DType::kFloat32;
+      const double bound = own == DType::kFloat32 ? 2e-6 : own == DType::kFloat16 ? 4e-4 : 3e-3;
+      EXPECT_LE(std::sqrt(error), bound * std::sqrt(norm)) << isa;
       EXPECT_TRUE(out == run({.threads = 3, .isa = isa})) << isa;
     }
   }
@@ -129,6 +132,11 @@ TEST(Experts, EveryCountOfTokensForOneExpert) {
     std::ranges::fill(layer.indices, 1);
     layer.check();
   }
+}
+
+TEST(Experts, BusyAndIdleExpertsOfAHalfTypeInOneCall) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16})
+    Layer({170, 2, 6, 131, 129, dtype, dtype}).check();
 }
 
 TEST(Experts, DeepLayersAccumulateOverBlocks) {

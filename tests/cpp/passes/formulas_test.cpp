@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include <algorithm>
 #include "base/strides.h"
+
 #include "support/model.h"
 
 namespace stretto::testing {
@@ -93,6 +95,43 @@ TEST(Formulas, BothSpellingsOfRotaryEmbeddings) {
       EXPECT_EQ(is_found(m, "rotary"), flaw == Flaw::kNone);
     });
   }
+}
+
+TEST(Formulas, RotaryEmbeddingsOfHalves) {
+  for (const bool swapped : {false, true}) {
+    Model m;
+    const ValueId x = m.input({2, 3, 5, 38}, {.order = {0, 2, 1, 3}});
+    const ValueId negated = m.map(Scalar::kNeg, {m.slice(x, 3, swapped ? 0 : 19, 19)});
+    const ValueId turned = m.concat({negated, m.slice(x, 3, swapped ? 19 : 0, 19)}, 3);
+    m.output(m.map(Scalar::kAdd, {m.map(Scalar::kMul, {x, m.input({2, 1, 5, 38})}),
+                                  m.map(Scalar::kMul, {turned, m.input({5, 38})})}));
+    EXPECT_EQ(is_found(m, "rotary"), !swapped);
+  }
+}
+
+TEST(Formulas, ARotaryEmbeddingJoinsTheNormsBeforeIt) {
+  for_seeds(24, [](Model& m) {
+    const int64_t size = 2 * m.pick(1, 20);
+    const bool across_heads = m.flip();
+    const auto normalised = [&](int64_t tokens) {
+      const Dims shape = across_heads ? Dims{2, tokens, 3 * size} : Dims{2, tokens, 3, size};
+      ValueId y = m.add(
+          {.op = Op::kRmsNorm, .inputs = {m.input(shape)}, .attributes = {{"eps", 1e-6}, {"floor", 0.0}}},
+          shape);
+      if (m.flip()) y = m.map(Scalar::kMul, {y, m.input({shape.back()})});
+      return m.reshape(y, {2, tokens, 3, size});
+    };
+    const bool joined = m.flip();
+    ValueId x = joined ? m.concat({normalised(4), normalised(17)}, 1) : normalised(21);
+    const bool moved = m.flip();
+    if (moved) x = m.permute(x, {0, 2, 1, 3});
+    const auto table = [&] { return m.input(moved ? Dims{m.pick(1, 2), 1, 21, size} : Dims{21, 1, size}); };
+    const ValueId cos = table();
+    m.output(
+        m.add({.op = m.flip() ? Op::kRotary : Op::kRotaryHalves, .inputs = {x, cos, table()}}, m.shape(x)));
+    EXPECT_CONTAINS(m.check(), " +rotary");
+    EXPECT_EQ(std::ranges::count(step_names(Plan(m.graph, {})), "rotary"), 0);
+  });
 }
 
 TEST(Formulas, AttentionWrittenOut) {

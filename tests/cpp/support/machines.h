@@ -7,32 +7,32 @@
 #include <string>
 #include <vector>
 
-#include "cpu/dot/select.h"
 #include "cpu/isa.h"
+#include "cpu/matmul/select.h"
 #include "stretto/cpu.h"
 
 namespace stretto::cpu {
 namespace emulated_avx2 {
-extern const DotExtension kVnni;
-extern const DotExtension kBfloat16;
+extern const Extension kVnni;
+extern const Extension kBfloat16;
 }  // namespace emulated_avx2
 namespace emulated_avx512 {
-extern const DotExtension kVnni;
-extern const DotExtension kBfloat16;
-extern const DotExtension kAmx;
+extern const Extension kVnni;
+extern const Extension kBfloat16;
+extern const Extension kAmx;
 }  // namespace emulated_avx512
 }  // namespace stretto::cpu
 
 namespace stretto::testing {
 
-struct DotMachine {
+struct Machine {
   std::string name;
   std::string isa;
-  std::vector<const cpu::DotExtension*> emulated;
+  std::vector<const cpu::Extension*> emulated;
 };
 
-inline std::vector<DotMachine> machines() {
-  std::vector<DotMachine> all;
+inline std::vector<Machine> machines() {
+  std::vector<Machine> all;
   for (const std::string& isa : cpu::supported_isas()) {
     all.push_back({isa, isa, {}});
 #ifdef __x86_64__
@@ -53,19 +53,19 @@ inline std::vector<DotMachine> machines() {
   return all;
 }
 
-inline std::string machine_name(const ::testing::TestParamInfo<DotMachine>& each) { return each.param.name; }
+inline std::string machine_name(const ::testing::TestParamInfo<Machine>& each) { return each.param.name; }
 
-class OnEachMachine : public ::testing::TestWithParam<DotMachine> {
+class OnEachMachine : public ::testing::TestWithParam<Machine> {
  protected:
   void SetUp() override {
     if (!GetParam().emulated.empty()) override_.emplace(GetParam().emulated);
-    dots_ = cpu::find_dots(cpu::find_microkernels(GetParam().isa));
+    kernels_ = cpu::find_matmul_kernels(cpu::find_microkernels(GetParam().isa));
   }
 
-  cpu::Dots dots_;
+  cpu::MatmulKernels kernels_{};
 
  private:
-  std::optional<cpu::DotOverride> override_;
+  std::optional<cpu::ExtensionOverride> override_;
 };
 
 }  // namespace stretto::testing

@@ -160,15 +160,16 @@ ValueId Model::geglu(ValueId x, int64_t outputs) {
 }
 
 ValueId Model::conv(ValueId x, ConvOptions options) {
-  const auto& [outputs, filter, stride, padding, dilation, bias, weights] = options;
+  const auto& [outputs, filter, stride, padding, dilation, bias, weights, groups] = options;
   Dims result = shape(x);
-  options.weights.deviation /= std::sqrt(static_cast<double>(result[1] * element_count(filter)));
-  Dims filters = {outputs, result[1]};
+  const int64_t depth = result[1] / groups * element_count(filter);
+  options.weights.deviation /= std::sqrt(static_cast<double>(depth));
+  Dims filters = {outputs, result[1] / groups};
   filters.insert(filters.end(), filter.begin(), filter.end());
-  Node node{.op = Op::kConv,
-            .inputs = {x, input(filters, weights)},
-            .attributes = {
-                {"stride", stride}, {"padding", padding}, {"dilation", dilation}, {"groups", int64_t{1}}}};
+  Node node{
+      .op = Op::kConv,
+      .inputs = {x, input(filters, weights)},
+      .attributes = {{"stride", stride}, {"padding", padding}, {"dilation", dilation}, {"groups", groups}}};
   if (bias) node.inputs.push_back(input({outputs}));
   result[1] = outputs;
   for (size_t d = 0; d < filter.size(); ++d)

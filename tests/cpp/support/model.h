@@ -28,6 +28,7 @@ struct ConvOptions {
   Dims dilation = {1, 1};
   bool bias = true;
   Fill weights{};  ///< the deviation is divided by the root of the depth
+  int64_t groups = 1;
 };
 
 inline const Dims kChannelsLast = {0, 2, 3, 1};

@@ -117,6 +117,12 @@ class Evaluator {
       case Op::kRotary:
         return in_[0].data[flat] * in_[1].at(index) +
                (flat % 2 == 0 ? -1 : 1) * in_[0].data[flat ^ 1] * in_[2].at(index);
+      case Op::kRotaryHalves: {
+        const int64_t half = shape_.back() / 2;
+        return in_[0].data[flat] * in_[1].at(index) +
+               (index.back() < half ? -in_[0].data[flat + half] : in_[0].data[flat - half]) *
+                   in_[2].at(index);
+      }
       default: return moved(index);
     }
   }
@@ -197,6 +203,7 @@ class Evaluator {
     const Dims& padding = node_.dims("padding");
     const Dims& dilation = node_.dims("dilation");
     double sum = in_.size() > 2 ? in_[2].data[index[1]] : 0;
+    const int64_t first = index[1] / (w[0] / node_.integer("groups")) * w[1];
     const int64_t taps = element_count(w) / (w[0] * w[1]);
     const int64_t pixels = element_count(x) / (x[0] * x[1]);
     for (int64_t tap = 0; tap < taps; ++tap) {
@@ -209,8 +216,8 @@ class Evaluator {
         inside = inside && at >= 0 && at < x[d];
         pixel = pixel * x[d] + at;
       }
-      for (int64_t c = 0; inside && c < x[1]; ++c)
-        sum += in_[0].data[(index[0] * x[1] + c) * pixels + pixel] *
+      for (int64_t c = 0; inside && c < w[1]; ++c)
+        sum += in_[0].data[(index[0] * x[1] + first + c) * pixels + pixel] *
                in_[1].data[(index[1] * w[1] + c) * taps + tap];
     }
     return sum;

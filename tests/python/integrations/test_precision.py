@@ -9,6 +9,7 @@ from diffusers import UNet2DModel
 from torch import nn
 
 import stretto
+from stretto import _core
 from stretto.cli.bench.rows import ERROR_BOUNDS
 from stretto.cli.seeded import build_unet, seed_weights
 from support import relative_error
@@ -80,6 +81,58 @@ def test_freezing_changes_no_result_and_lasts_until_the_next_compile():
         module[0].weight.data.neg_()
     stretto.compile(frozen, precision="fast", freeze=True)
     assert torch.equal(frozen(x), live(x))
+
+
+def test_an_outlier_in_one_sample_does_not_touch_another():
+    module = stretto.compile(seed_weights(nn.Linear(256, 256)).eval(), precision="int8")
+    x = torch.randn(2, 100, 256)
+    before = module(x)[0]
+    x[1, :, 7] = 1e6
+    assert torch.equal(module(x)[0], before)
+
+
+def test_releasing_frozen_weights_loses_nothing(tmp_path):
+    plain = seed_weights(nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 256))).eval()
+    plain.register_buffer("alias", plain[0].weight.data[3:5])
+    module = compiled_copy(plain, precision="int8", freeze=True)
+    module.alias = module[0].weight.data[3:5]
+    x = torch.randn(40, 256)
+    expected = module(x)
+    converts = any(" in " in each.detail for each in stretto.explain(module).operations)
+    assert stretto.release() > 0
+    assert _core.arena_bytes_held() == 0
+
+    assert stretto.release(module, folder=tmp_path) == (2 * 256 * 512 * 4 if converts else 0)
+    assert stretto.release(module, folder=tmp_path) == 0
+    assert list(tmp_path.iterdir()) == []
+    assert torch.equal(module(x), expected)
+    assert stretto.explain(module).recordings == 1
+    assert relative_error(module(x[:1]), plain(x[:1])) < ERROR_BOUNDS["exact"]
+    assert torch.equal(stretto.restore(module)(x), plain(x))
+    module[0].weight.data.zero_()
+    assert not module.alias.any()
+
+
+def test_releasing_leaves_live_weights_alone_and_checks_its_folder(tmp_path):
+    module = stretto.compile(nn.Linear(256, 256).eval(), precision="int8")
+    module(torch.randn(40, 256))
+    address = module.weight.data_ptr()
+    stretto.release(module)
+    assert module.weight.data_ptr() == address
+    with pytest.raises(ValueError, match=r"folder must be a folder that exists; got .*missing"):
+        stretto.release(module, folder=tmp_path / "missing")
+
+
+def test_products_that_onednn_takes_are_named_and_pass_strict(unet, monkeypatch):
+    monkeypatch.setenv("STRETTO_PRODUCTS", "onednn")
+    half = copy.deepcopy(unet).bfloat16()
+    args = cast(unet_arguments(unet), torch.bfloat16)
+    expected = copy.deepcopy(half).float()(*cast(args, torch.float32)).sample
+    eager_error = relative_error(half(*args).sample.float(), expected)
+    result = stretto.compile(half, strict=True)(*args).sample
+    assert relative_error(result.float(), expected) <= eager_error
+    assert torch.equal(half(*args).sample, result)
+    assert {each.reason for each in stretto.explain(half).fallbacks} == {_core.HANDED_TO_ONEDNN}
 
 
 def test_freezing_keeps_no_argument():

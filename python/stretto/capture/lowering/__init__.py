@@ -4,6 +4,7 @@ An operator with no rule is decomposed if PyTorch defines it through others, and
 """
 
 from stretto.capture.lowering import (  # noqa: F401
+    complex_numbers,
     movement,
     norms,
     pointwise,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stretto.capture.builder import Value
+from stretto.capture.lowering import complex_numbers
 from stretto.capture.lowering.programs import Expression, converted, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers
 from stretto.capture.signals import Unsupported
@@ -164,6 +165,13 @@ for _name, _formula in _FORMULAS.items():
     lowers(_name)(_rule(_formula))
 
 
+@lowers("mul.Tensor")
+def _mul(call: Call, a: Any, b: Any) -> Value:
+    if all(isinstance(x, Value) and x.dtype.is_complex for x in (a, b)):
+        return complex_numbers.multiply(call, a, b)
+    return _rule(_FORMULAS["mul"])(call, a, b)
+
+
 @lowers("masked_fill.Tensor")
 def _masked_fill(call: Call, x: Value, mask: Value, value: Value) -> Value:
     """PyTorch's operator reads the value on the host, which a device's graph cannot."""
@@ -188,14 +196,14 @@ def _copy(call: Call, _: Value, source: Value | float, non_blocking: bool = Fals
 def _cast(call: Call, x: Value) -> Value:
     dtype = call.result.dtype
     if x.dtype != dtype and (x.dtype.is_complex or dtype.is_complex):
-        raise Unsupported("no kernel for complex numbers")
+        return call.g.as_complex(complex_numbers.parts_of(call.g, x, dtype))
     return call.g.cast(x, dtype)
 
 
 def _filled(call: Call, number: float) -> Value:
     """A broadcast scalar, so that no memory is filled unless a kernel needs it."""
     dtype = call.result.dtype
-    value = converted(number, dtype)
+    value = number if dtype.is_complex else converted(number, dtype)
     scalar = call.g.constant(torch.tensor(value, dtype=dtype, device="cpu"))
     return call.g.expand(scalar, call.result.shape)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from stretto.capture.aliases import Expand, Permute, Reshape, Slice, Step
+from stretto.capture.aliases import AsComplex, AsReal, Expand, Permute, Reshape, Slice, Step
 from stretto.capture.builder import Shape
 
 Steps = list[list[Step]]
@@ -64,4 +64,6 @@ VIEWS: dict[str, Callable[..., Steps]] = {
     "slice": _slice,
     "select": _select,
     "unbind": _unbind,
+    "view_as_real": lambda *_: [[AsReal()]],
+    "view_as_complex": lambda *_: [[AsComplex()]],
 }

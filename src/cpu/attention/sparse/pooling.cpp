@@ -58,11 +58,11 @@ void TileScorer::score(int64_t batch, int64_t query_head, const Tile& queries, c
   const Range all{0, shape_[2]};
   for (int64_t panel = 0; panel < all.blocks(micro_.panel_width); ++panel) {
     const Range tiles = all.block(panel, micro_.panel_width);
-    micro_.multiply({.a = queries.data,
-                     .a_pitch = queries.pitch,
-                     .b = head + tiles.begin * shape_[3],
-                     .depth = shape_[3],
-                     .c = {scores.data + tiles.begin, scores.pitch, scores.rows, tiles.count}});
+    micro_.float32->multiply({.a = {reinterpret_cast<const Word*>(queries.data), queries.pitch},
+                              .b = {reinterpret_cast<const Word*>(head + tiles.begin * shape_[3]),
+                                    round_up(tiles.count, micro_.lanes)},
+                              .words = shape_[3],
+                              .c = {scores.data + tiles.begin, scores.pitch, scores.rows, tiles.count}});
   }
 }
 

@@ -25,10 +25,14 @@ class OrderedKeys final : public KeyReader {
   const Dims& order_;
 };
 
-AttentionMultipliers multipliers_for(const Call& call, const attention::Operands& operands,
-                                     const AttentionSizes& sizes) {
-  return attention_multipliers(
-      call.target().micro, {operands.precision, sizes.scoring.dtype, sizes.queries, sizes.scoring.key_size});
+/// Tiles are short, and their queries few, so they count as hiding keys.
+AttentionKernels kernels_for(const Call& call, const attention::Operands& operands,
+                             const AttentionSizes& sizes) {
+  return attention_kernels(call.target().micro, {.precision = operands.precision,
+                                                 .dtype = sizes.scoring.dtype,
+                                                 .queries = sizes.queries,
+                                                 .head_size = sizes.scoring.key_size,
+                                                 .wants_lse = sizes.scoring.wants_lse});
 }
 
 }  // namespace
@@ -40,19 +44,20 @@ TiledAttention::TiledAttention(Call& call, const attention::Operands& operands, 
       sizes_(sizes),
       keys_(keys),
       key_counts_(key_counts),
-      attender_(call.target(), multipliers_for(call, operands, sizes), sizes.scoring,
+      kernels_(kernels_for(call, operands, sizes)),
+      attender_(call.target(), kernels_, sizes.scoring,
                 {kBlockKeys, Attender::task_queries(call.target().micro)}, workspace_) {
   for (int64_t tile = 0; tile < keys.count(); ++tile) {
-    const int64_t size = even_block(keys[tile].count, kBlockKeys, micro().strip_rows);
+    const int64_t size = Attender::block_keys(kernels_, keys[tile].count);
     for (int64_t block = 0; block < keys[tile].blocks(size); ++block) {
-      blocks_.push_back({keys[tile].block(block, size), head_floats_});
-      head_floats_ += attender_.packed_floats(blocks_.back().positions.count);
+      blocks_.push_back({keys[tile].block(block, size), head_words_});
+      head_words_ += attender_.packed_words(blocks_.back().positions.count);
     }
     first_blocks_.push_back(std::ssize(blocks_));
   }
 }
 
-PackedKeys TiledAttention::packed(const float* head, int64_t batch, int64_t block) const {
+PackedKeys TiledAttention::packed(const Word* head, int64_t batch, int64_t block) const {
   const auto& [positions, offset] = blocks_[block];
   return {head + offset, std::clamp<int64_t>(key_counts_[batch] - positions.begin, 0, positions.count)};
 }
@@ -62,7 +67,7 @@ void TiledAttention::run(int64_t tasks, const std::function<void(const Head&, in
   const int64_t group = sizes_.heads / sizes_.key_heads;
   const int64_t wave_units =
       even_block(units.count, ceil_div(kWaveTasks * call_.target().threads, group * tasks), 1);
-  const Scratch heads = workspace_.reserve(wave_units * head_floats_);
+  const Scratch heads = workspace_.reserve(wave_units * head_words_);
   const Launch launch = call_.launch(workspace_);
   const OrderedKeys reader(micro(), operands_, keys_.order);
   const int64_t blocks = std::ssize(blocks_);
@@ -71,7 +76,7 @@ void TiledAttention::run(int64_t tasks, const std::function<void(const Head&, in
     launch.workers.for_each(wave.count * blocks, [&](int64_t task, int thread) {
       const int64_t unit = wave.begin + task / blocks;
       const int64_t batch = unit / sizes_.key_heads;
-      float* head = heads.in(launch) + task / blocks * head_floats_;
+      Word* head = heads.in<Word>(launch) + task / blocks * head_words_;
       const auto& [positions, offset] = blocks_[task % blocks];
       const Range keys{positions.begin, packed(head, batch, task % blocks).count};
       if (keys.count > 0)
@@ -85,7 +90,7 @@ void TiledAttention::run(int64_t tasks, const std::function<void(const Head&, in
       body({{launch, thread},
             head / sizes_.heads,
             head % sizes_.heads,
-            heads.in(launch) + task / tasks / group * head_floats_},
+            heads.in<Word>(launch) + task / tasks / group * head_words_},
            tasks - 1 - task % tasks);
     });
   }

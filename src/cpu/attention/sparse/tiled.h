@@ -17,7 +17,7 @@ class TiledAttention {
     Attender::Thread thread;
     int64_t batch;
     int64_t index;
-    const float* packed;
+    const Word* packed;
   };
 
   /// `key_counts` has, for each item of the batch, how many positions are keys. All must outlive this.
@@ -45,7 +45,7 @@ class TiledAttention {
     int64_t offset;  ///< in a packed head
   };
 
-  [[nodiscard]] PackedKeys packed(const float* head, int64_t batch, int64_t block) const;
+  [[nodiscard]] PackedKeys packed(const Word* head, int64_t batch, int64_t block) const;
 
   Call& call_;
   const attention::Operands& operands_;
@@ -53,10 +53,11 @@ class TiledAttention {
   const TokenTiles& keys_;
   const Dims& key_counts_;
   Workspace workspace_;
+  AttentionKernels kernels_;
   Attender attender_;
   std::vector<KeyBlock> blocks_;
   Dims first_blocks_ = {0};  ///< of each tile
-  int64_t head_floats_ = 0;
+  int64_t head_words_ = 0;
 };
 
 /// Appends the tiles of keys that a tile of queries sees. Any thread may call it.

@@ -191,7 +191,7 @@ TEST_P(NarrowAttention, SixteenAndEightBitProductsTakeEveryOption) {
     shape.deviation = 2;
     AttentionCase c(m, shape);
     const bool int8 = m.flip();
-    check_any(m, c, int8, Precision::kFast, int8 && dots_.int8 != nullptr ? 3e-2 : 8e-3, GetParam().isa);
+    check_any(m, c, int8, Precision::kFast, int8 && kernels_.int8 != nullptr ? 3e-2 : 8e-3, GetParam().isa);
   });
 }
 
@@ -219,7 +219,7 @@ TEST_P(NarrowAttention, SmoothingCancelsLargeOffsetsOfTheKeysWhateverThePaddingH
       c.expected([](int64_t, int64_t, int64_t, int64_t j, double score) { return j < 350 ? score : kHide; }),
       3e-2, GetParam().isa);
   const std::string used = attention::int8_scores_instruction({.isa = GetParam().isa});
-  EXPECT_EQ(used.find("int8") != std::string::npos, dots_.int8 != nullptr) << used;
+  EXPECT_EQ(used.find("int8") != std::string::npos, kernels_.int8 != nullptr) << used;
 }
 
 }  // namespace
