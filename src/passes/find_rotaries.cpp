@@ -4,11 +4,33 @@
 // Reshapes keep the sequence of the numbers, which is all that "even" and "interleave" depend on.
 // Channels half a row apart, in the halves x0 and x1, turn as x * cos + concatenate(-x1, x0) * sin.
 
+#include <utility>
+
 #include "passes/match.h"
 #include "passes/passes.h"
 
 namespace stretto {
 namespace {
+
+/// The pointwise node that makes `id` from one float64 value of its shape, if `id` is a narrower float.
+const Node* narrowing(const Graph& graph, const Matcher& matcher, ValueId id) {
+  const Node* node = matcher.made_by(id, Op::kPointwise);
+  return node != nullptr && node->inputs.size() == 1 && graph.dtype(node->inputs[0]) == DType::kFloat64 &&
+                 fits_float32(graph.dtype(id)) && graph.shape(node->inputs[0]) == graph.shape(id)
+             ? node
+             : nullptr;
+}
+
+bool is_cast(const Program& program, DType dtype) {
+  Program cast = {{.op = Scalar::kInput}};
+  if (dtype != DType::kFloat32)
+    cast.push_back({.op = dtype == DType::kFloat16 ? Scalar::kRoundFloat16 : Scalar::kRoundBfloat16});
+  return program == cast;
+}
+
+ValueId to_float32(Writer& writer, ValueId id) {
+  return writer.apply(Scalar::kMul, id, {.constant = 1}, DType::kFloat32);
+}
 
 class RotaryFinder {
  public:
@@ -27,7 +49,7 @@ class RotaryFinder {
             continue;
           if (fits_float32(graph_.dtype(result)))
             return rotary(op, matcher_.unwidened(x.value), cos.value, sin.value, graph_.dtype(result));
-          return narrowed(op, x.value, cos.value, sin.value);
+          return narrowed(op, x.value, graph_.shape(result), cos.value, sin.value, DType::kFloat32);
         }
       }
     }
@@ -37,8 +59,8 @@ class RotaryFinder {
   std::optional<ValueId> from_halves(ValueId result) {
     const Node* concat = interleaving(result);
     if (concat == nullptr) return std::nullopt;
-    const ValueId even = matcher_.unwrapped(concat->inputs[0]);
-    const ValueId odd = matcher_.unwrapped(concat->inputs[1]);
+    const ValueId even = unnarrowed(concat->inputs[0]);
+    const ValueId odd = unnarrowed(concat->inputs[1]);
     const auto difference = matcher_.operands(even, Scalar::kSub);
     if (!difference || graph_.shape(even) != graph_.shape(odd)) return std::nullopt;
     for (const auto& [first, second] : matcher_.either_way(odd, Scalar::kAdd)) {
@@ -55,8 +77,12 @@ class RotaryFinder {
       if (x == Term::kConstant || !agree(even_cos, odd_cos) || !agree(odd_sin, even_sin)) continue;
       Dims shape = graph_.shape(even);
       shape.back() *= 2;
-      return rotary(Op::kRotary, writer_.reshape(x, shape), interleave(even_cos.table, odd_cos.table),
-                    interleave(odd_sin.table, even_sin.table), graph_.dtype(result));
+      const ValueId cos = interleave(even_cos.table, odd_cos.table);
+      const ValueId sin = interleave(odd_sin.table, even_sin.table);
+      const DType dtype = fits_float32(graph_.dtype(result)) ? graph_.dtype(result) : DType::kFloat32;
+      if (fits_float32(graph_.dtype(even)) && fits_float32(graph_.dtype(odd)))
+        return rotary(Op::kRotary, writer_.reshape(x, shape), cos, sin, dtype);
+      return narrowed(Op::kRotary, x, shape, cos, sin, dtype);
     }
     return std::nullopt;
   }
@@ -67,6 +93,14 @@ class RotaryFinder {
     ValueId source = Term::kConstant;
     ValueId table = Term::kConstant;
   };
+
+  /// As Matcher::unwrapped, but also before a cast from float64.
+  [[nodiscard]] ValueId unnarrowed(ValueId id) const {
+    id = matcher_.unwrapped(id);
+    const Node* cast = narrowing(graph_, matcher_, id);
+    return cast != nullptr && is_cast(cast->program, graph_.dtype(id)) ? matcher_.unwrapped(cast->inputs[0])
+                                                                       : id;
+  }
 
   [[nodiscard]] bool is_whole(Term term, ValueId like) const {
     return !term.is_constant() && graph_.shape(term.value) == graph_.shape(like);
@@ -148,15 +182,12 @@ class RotaryFinder {
   }
 
   /// In float32, if `x` was no wider before.
-  std::optional<ValueId> narrowed(Op op, ValueId x, ValueId cos, ValueId sin) {
+  std::optional<ValueId> narrowed(Op op, ValueId x, Dims shape, ValueId cos, ValueId sin, DType dtype) {
     const ValueId before = matcher_.unwrapped(x);
     if (!fits_float32(graph_.dtype(before))) return std::nullopt;
-    const auto table = [&](ValueId id) {
-      return writer_.apply(Scalar::kMul, id, {.constant = 1}, DType::kFloat32);
-    };
-    const ValueId rows = writer_.reshape(before, graph_.shape(x));
-    const ValueId cosines = table(cos);
-    return rotary(op, rows, cosines, table(sin), DType::kFloat32);
+    const ValueId rows = writer_.reshape(before, std::move(shape));
+    const ValueId cosines = to_float32(writer_, cos);
+    return rotary(op, rows, cosines, to_float32(writer_, sin), dtype);
   }
 
   const Graph& graph_;
@@ -171,24 +202,37 @@ std::optional<ValueId> find_neighbours(const Graph& graph, const Matcher& matche
   return found ? found : finder.from_halves(result);
 }
 
-/// `result` is the cast that narrows it again.
+/// The float64 value `id` in float32, if it is a rotary embedding or a concatenation that holds one.
+std::optional<ValueId> in_float32(const Graph& graph, const Matcher& doubles, Writer& writer, ValueId id) {
+  const ValueId wide = doubles.unwrapped(id);
+  if (graph.dtype(wide) != DType::kFloat64) return std::nullopt;
+  std::optional<ValueId> found = find_neighbours(graph, doubles, writer, wide);
+  if (!found) found = RotaryFinder(graph, doubles, writer).from_sum(wide, Op::kRotaryHalves);
+  const Node* concat = doubles.made_by(wide, Op::kConcat);
+  if (!found && concat != nullptr) {
+    std::vector<ValueId> parts;
+    bool holds_one = false;
+    for (const ValueId part : concat->inputs) {
+      const std::optional<ValueId> turned = in_float32(graph, doubles, writer, part);
+      holds_one = holds_one || turned;
+      parts.push_back(turned ? *turned : to_float32(writer, doubles.unwidened(part)));
+    }
+    if (holds_one) found = writer.concat(parts, concat->integer("dim"));
+  }
+  return found ? std::optional(writer.reshape(*found, graph.shape(id))) : std::nullopt;
+}
+
+/// `result` is the cast that narrows it again, or the interleaving of two such casts.
 std::optional<ValueId> find_doubles(const Graph& graph, const Matcher& matcher, Writer& writer,
                                     ValueId result) {
-  const Node* cast = matcher.made_by(result, Op::kPointwise);
-  if (cast == nullptr || cast->inputs.size() != 1 || graph.dtype(cast->inputs[0]) != DType::kFloat64 ||
-      !fits_float32(graph.dtype(result)))
-    return std::nullopt;
+  if (!fits_float32(graph.dtype(result))) return std::nullopt;
   const Matcher doubles = matcher.in_doubles();
-  const ValueId wide = doubles.unwrapped(cast->inputs[0]);
-  if (graph.dtype(wide) != DType::kFloat64) return std::nullopt;
-  for (const Op op : {Op::kRotary, Op::kRotaryHalves}) {
-    const std::optional<ValueId> found = RotaryFinder(graph, doubles, writer).from_sum(wide, op);
-    if (!found) continue;
-    const ValueId same = writer.reshape(*found, graph.shape(cast->inputs[0]));
-    return writer.add({.op = Op::kPointwise, .inputs = {same}, .program = cast->program},
-                      graph.values[result]);
-  }
-  return std::nullopt;
+  const Node* cast = narrowing(graph, matcher, result);
+  if (cast == nullptr) return RotaryFinder(graph, doubles, writer).from_halves(result);
+  const std::optional<ValueId> found = in_float32(graph, doubles, writer, cast->inputs[0]);
+  if (!found) return std::nullopt;
+  return writer.add({.op = Op::kPointwise, .inputs = {*found}, .program = cast->program},
+                    graph.values[result]);
 }
 
 std::optional<ValueId> find_any(const Graph& graph, const Matcher& matcher, Writer& writer, ValueId result) {

@@ -153,7 +153,10 @@ class Fuser {
     if (!fits_float32(graph_.dtype(node.output()))) return;
     std::vector<int> products;
     for (const ValueId id : node.inputs) {
-      if (!fits_float32(graph_.dtype(id))) return;
+      // An epilogue reads float32, and converting a mask costs little only if it is broadcast.
+      const bool is_small_mask =
+          test_ == nullptr && graph_.dtype(id) == DType::kBool && graph_.shape(id) != result;
+      if (!fits_float32(graph_.dtype(id)) && !is_small_mask) return;
       const int at = uses_.private_producer(id);
       if (at != Uses::kNone && has_epilogue(graph_.nodes[at].op) && graph_.nodes[at].backend == backend_ &&
           graph_.shape(id) == result)

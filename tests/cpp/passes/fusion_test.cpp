@@ -60,6 +60,24 @@ TEST(Fusion, AChainOfPointwiseNodesIsOneStepAndRepeatsAreComputedOnce) {
   EXPECT_CONTAINS(describe(Plan(m.graph, {})), "[5,33] +silu +mul +tanh\n");
 }
 
+TEST(Fusion, AnEpilogueChoosesForEachRowByAMask) {
+  Model m;
+  const ValueId mask = m.input(
+      {2, 19, 1}, {.dtype = DType::kBool, .number = [](int64_t i) { return i % 3 == 0 ? 1.0 : 0.0; }});
+  const auto modulated = [&](ValueId x) {
+    const ValueId scale = m.add({.op = Op::kPointwise,
+                                 .inputs = {mask, m.input({2, 1, 24}), m.input({2, 1, 24})},
+                                 .program = {{.op = Scalar::kInput, .args = {0}},
+                                             {.op = Scalar::kInput, .args = {1}},
+                                             {.op = Scalar::kInput, .args = {2}},
+                                             {.op = Scalar::kWhere, .args = {0, 1, 2}}}},
+                                m.shape(x), DType::kFloat32);
+    return m.map(Scalar::kMul, {x, scale});
+  };
+  m.output(modulated(m.linear(modulated(m.layer_norm(m.input({2, 19, 24}))), 24)));
+  EXPECT_EQ(checked_steps(m), (Names{"copy", "layer_norm", "linear"}));
+}
+
 TEST(Fusion, KeepsAResultThatIsAlsoReturned) {
   Model m;
   const ValueId y = m.linear(m.input({7, 9}), 9);
