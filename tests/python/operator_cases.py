@@ -22,6 +22,7 @@ SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -2.0, 1e-
 Q, K, V = real(2, 4, 5, 8), real(2, 4, 7, 8), real(2, 4, 7, 8)
 VIDEO, WIDE = real(2, 6, 4, 5, 7), real(3, 5, 7).double() * 1e3
 CHANNELS = [real(6), real(6).abs() + 0.5, real(6), real(6)]
+COMPLEX, PHASES = torch.complex(X, Y), torch.polar(torch.ones(7), ROW)
 attend = F.scaled_dot_product_attention
 
 UNARY = [torch.neg, torch.abs, torch.exp, torch.sin, torch.cos, torch.tanh, torch.erf, torch.sigmoid]
@@ -29,6 +30,31 @@ UNARY += [F.silu, F.relu, F.relu6, F.leaky_relu, F.hardswish, F.hardsigmoid, tor
 UNARY += [torch.log, torch.sqrt, torch.rsqrt, torch.isnan, torch.isinf, torch.isfinite, torch.logical_not]
 BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.minimum, torch.maximum, torch.logical_and]
 BINARY += [torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.logical_or, torch.logical_xor]
+
+
+def extremes(x):
+    return [
+        *(f(x, *where) for f in (torch.max, torch.min) for where in ((), (0,), (-1, True))),
+        *(f(x, *where) for f in (torch.amax, torch.amin) for where in ((), ((0, -1), True))),
+    ]
+
+
+def as_complex(x):
+    return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+
+
+def write_through_parts(z, x):
+    z = z * z
+    torch.view_as_real(z)[:, 1:4, :, 1] = x[:, 1:4]
+    z.real.mul_(2)
+    return z, z.imag + 1
+
+
+def write_through_numbers(x, phases):
+    x = x + 1
+    as_complex(x)[:, 1:, :, 1:].mul_(phases[:3])
+    return x
+
 
 NATIVE = {
     **{f.__name__: (f, torch.cat([SPECIAL, X.flatten()])) for f in UNARY},
@@ -135,6 +161,10 @@ NATIVE = {
     "flip": (lambda x: (x.flip(1), x.flip(0, -1)), X),
     "normalising by a subnormal floor": (lambda x: F.normalize(x * 0, eps=1e-40), X),
     "short sums": (lambda x: (x.sum(0), x.mean(0, keepdim=True), x[..., :2].mean(-1)), X),
+    "many means of one number": (
+        lambda x: (x.expand(2**15, 5, 7)[..., None].mean(-1), x[:, :1].sum(1)),
+        X[:1],
+    ),
     "vector norms": (
         lambda x: (x.norm(), torch.linalg.norm(x, dim=1), F.normalize(x, dim=1), F.normalize(x * 0)),
         X,
@@ -148,6 +178,40 @@ NATIVE = {
     "index_select": (lambda x, i: x.index_select(1, i), X, whole(4, low=0).int()),
     "sums": (lambda x: (x.sum(), x.sum(1), x.mean((0, 2), keepdim=True), x.mean(-1)), X),
     "argmax takes the first": (lambda a: (a.argmax(), a.argmax(0), a.float().argmax(-1, keepdim=True)), A),
+    "extremes": (extremes, X),
+    "extremes take the first": (lambda a: (extremes(a), extremes(a.half())), A),
+    "extremes of special values": (lambda x: (extremes(x.view(2, 5)), extremes(x[1:].view(3, 3))), SPECIAL),
+    "extremes of the widest integers": (extremes, torch.tensor([[-(2**63), 2**63 - 1], [2**63 - 2, 0]])),
+    "extremes of masks and bytes": (lambda m, a: (extremes(m), extremes(a)), MASK, A.to(torch.uint8)),
+    "extreme of a scalar": (lambda x: (x.max(), x.min(0)), torch.tensor(2.0)),
+    "complex products": (lambda z, p: (z * p, p * z, z * z, z[..., :1] * p, z * p[0]), COMPLEX, PHASES),
+    "complex products of two widths": (lambda z, p: (z * p, z.cdouble() * z), COMPLEX, PHASES.cdouble()),
+    "complex casts": (lambda z: (z.cdouble(), (z.cdouble() * z).cfloat()), COMPLEX),
+    "parts of complex numbers": (lambda z: (z.real + z.imag, torch.view_as_real(z.mT) * 2), COMPLEX),
+    "complex numbers at odd offsets": (
+        lambda z, p: (z[1:, 1::2, 1:4] * p[3:6], -torch.view_as_real(z[1, 1:, 1:]), -(z * p)[1, 1:, 3].imag),
+        COMPLEX,
+        PHASES,
+    ),
+    "pairs as complex numbers": (
+        lambda x, p: (as_complex(x.transpose(0, 1))[1:, 1].clone(), as_complex(x[..., 2:]) * p[:3]),
+        Q,
+        PHASES,
+    ),
+    "pairs that an odd slice has moved": (
+        lambda x, p: as_complex(x[..., 1:].contiguous()) * p[:3],
+        X,
+        PHASES,
+    ),
+    "moving complex numbers": (
+        lambda z, i: (torch.cat([z, z[:, :2]], 1), z[i], z[:1].expand(4, 5, 7).reshape(20, 7), z.flip(2)),
+        COMPLEX,
+        whole(4, low=-3, high=3),
+    ),
+    "writing through view_as_real": (write_through_parts, COMPLEX, X),
+    "writing through view_as_complex": (write_through_numbers, Q, PHASES),
+    "polar": (lambda r, x: (torch.polar(r, x), torch.polar(torch.ones_like(x), x[0] * 50)), POSITIVE, X),
+    "polar in float64": (lambda w: torch.polar(w.abs(), w), WIDE),
     "softmax": (lambda x: (x.softmax(-1), x.softmax(0)), X * 5),
     "global pooling": (lambda x: F.adaptive_avg_pool2d(x, 1), IMAGE),
     "group norm": (lambda x, w, b: (F.group_norm(x, 3, w, b), F.group_norm(x, 2)), IMAGE, real(6), real(6)),
@@ -192,6 +256,10 @@ OPAQUE = {
     "bits": (lambda a, b: a & b, "bitwise", A, B),
     "float64 activations": (lambda x: F.gelu(x.double()), "float64", X),
     "complex": (lambda x: (torch.fft.fft(x) * 2).real + 1, "complex", X),
+    "complex sums": (lambda z, x: (z + z, z * x, z.abs(), x.cfloat()), "complex", COMPLEX, X),
+    "narrowing a complex product in place": (lambda z: (z * z).mul_(z.cdouble()), "complex", COMPLEX),
+    "conjugates": (lambda z, p: z * p.conj_physical(), "conj", COMPLEX, PHASES),
+    "a long search": (lambda x: x.max(1), "faster for the max", real(300, 300)),
     "diagonal": (lambda x: (x + 1).diagonal(0, 1, 2) * 2, "diagonal", X),
     "pooling a wide window": (lambda x: F.max_pool2d(x, (4, 7)), "pooling", IMAGE),
     "resizing with ties": (

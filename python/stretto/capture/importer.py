@@ -165,7 +165,8 @@ class Importer:
         if traits.rule:
             call = self._call(op, args, kwargs, result)
             try:
-                return [traits.rule(call, *call.args, **call.kwargs)]
+                lowered = traits.rule(call, *call.args, **call.kwargs)
+                return lowered if isinstance(lowered, list) else [lowered]
             except Unsupported as refusal:
                 reason = str(refusal)
         return self._opaque(op, args, kwargs, result, reason)
@@ -231,7 +232,9 @@ class Importer:
                 relay_out(source.tensor, layout)
                 self._tracked[id(source.tensor)] = source._replace(alias=alias, layout=layout)
                 return source.tensor
-            start = source.offset * source.layout.dtype.itemsize // layout.dtype.itemsize
+            start, rest = divmod(source.offset * source.layout.dtype.itemsize, layout.dtype.itemsize)
+            if rest:  # which the real operator rejects
+                raise ValueError(f"a view as {layout.dtype} starts inside an element")
             fakes.append(self.new_fake(layout, start + int(view.storage_offset()), alias))
         return fakes[0] if isinstance(result, torch.Tensor) else fakes
 
@@ -247,8 +250,10 @@ class Importer:
             raise Split("it writes to a tensor whose elements overlap")
         place = Geometry.of(target)
         for other in as_tensors([args[1:], list(kwargs.values())]):
-            shared = self.alias(other).memory is alias.memory and Geometry.of(other) != place
-            if shared and place.overlaps(Geometry.of(other)):
+            if self.alias(other).memory is not alias.memory:
+                continue
+            theirs = Geometry.of(other)  # counted in its own elements
+            if other.dtype.itemsize != target.dtype.itemsize or (theirs != place and place.overlaps(theirs)):
                 raise Split(f"{traits.name} reads memory that it also writes, in another order")
         predict(op, args, kwargs)
         self.written.add(alias.memory)

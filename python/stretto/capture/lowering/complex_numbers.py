@@ -5,7 +5,7 @@ import math
 import torch
 
 from stretto import devices
-from stretto.capture.builder import Builder, Spec, Value
+from stretto.capture.builder import MAX_FOLDED_ELEMENTS, Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
 from stretto.capture.signals import Unsupported
@@ -55,7 +55,7 @@ def _polar(call: Call, length: Value, angle: Value) -> Value:
     g, (shape, dtype) = call.g, call.result
     require_one_dtype(length, angle)
     _require_parts(g, len(shape), dtype)
-    if length.constant is not None and angle.constant is not None:
+    if length.constant is not None and angle.constant is not None and math.prod(shape) <= MAX_FOLDED_ELEMENTS:
         raise Unsupported("PyTorch folds it, with eager's very bits")
     parts = [
         g.reshape(_apply(g, "mul", length, _apply(g, name, angle)), (*shape, 1)) for name in ("cos", "sin")

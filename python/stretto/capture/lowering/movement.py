@@ -65,7 +65,7 @@ def _pixel_unshuffle(call: Call, x: Value, factor: int) -> Value:
     return call.g.reshape(call.g.permute(split, (0, 1, 3, 5, 2, 4)), call.result.shape)
 
 
-def _gather(g: Builder, table: Value, indices: Sequence[Value], wrap: bool) -> Value:
+def gather(g: Builder, table: Value, indices: Sequence[Value], wrap: bool) -> Value:
     if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
         raise Unsupported("no kernel for indices that are not int32 or int64")
     shape = tuple(torch.broadcast_shapes(*(index.shape for index in indices)))
@@ -84,7 +84,7 @@ def _gather_along(call: Call, x: Value, dims: list[int], indices: Sequence[Value
     """The indices' dimensions replace `dims` if those are adjacent, and come first otherwise."""
     g = call.g
     others = [d for d in range(x.rank) if d not in dims]
-    picked = _gather(g, g.permute(x, dims + others), indices, wrap)
+    picked = gather(g, g.permute(x, dims + others), indices, wrap)
     count = picked.rank - len(others)
     place = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
     return g.permute(
@@ -94,7 +94,7 @@ def _gather_along(call: Call, x: Value, dims: list[int], indices: Sequence[Value
 
 @lowers("embedding")
 def _embedding(call: Call, table: Value, indices: Value, *_: Any) -> Value:
-    return _gather(call.g, table, [indices], wrap=False)
+    return gather(call.g, table, [indices], wrap=False)
 
 
 @lowers("embedding_bag")

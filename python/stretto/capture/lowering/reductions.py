@@ -1,4 +1,4 @@
-"""Sums, means, norms, argmax and softmax. The IR works on the last dimension, so others are moved there."""
+"""Sums, means, norms, extremes and softmax. The IR works on the last dimension, so others are moved there."""
 
 import functools
 import math
@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from stretto import devices
 from stretto.capture.builder import Builder, Spec, Value
+from stretto.capture.lowering.movement import gather
 from stretto.capture.lowering.programs import Expression, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers
 from stretto.capture.signals import Unsupported
@@ -18,6 +20,8 @@ _CLOSURES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 # A sum of this few numbers would leave most of a vector idle, so it adds slices instead.
 MAX_SLICED = 4
+# The search for an extreme is not vectorised. Masks and token ids stay below this.
+MAX_SEARCHED = 1 << 16
 
 
 def combine(g: Builder, operator: str, parts: Sequence[Value], dtype: torch.dtype) -> Value:
@@ -31,16 +35,22 @@ def combine(g: Builder, operator: str, parts: Sequence[Value], dtype: torch.dtyp
     return emit(g, expression, parts, Spec(parts[0].shape, dtype), closure)
 
 
+def _as_rows(g: Builder, x: Value, dims: Sequence[int] | None) -> Value:
+    """With `dims`, or all dimensions if there are none, merged into a last one."""
+    reduced = sorted(d % x.rank for d in dims) if dims and x.rank else list(range(x.rank))
+    kept = [d for d in range(x.rank) if d not in reduced]
+    shape = (*(x.shape[d] for d in kept), math.prod(x.shape[d] for d in reduced))
+    return g.reshape(g.permute(x, kept + reduced), shape)
+
+
 def reduce(
     call: Call, kind: str, x: Value, dims: Sequence[int] | None, dtype: torch.dtype | None = None
 ) -> Value:
     """Reduces over `dims`, or over everything if there are none, to the call's dtype unless given another."""
     g, dtype = call.g, dtype or call.result.dtype
-    reduced = sorted(d % x.rank for d in dims) if dims and x.rank else list(range(x.rank))
-    kept = [d for d in range(x.rank) if d not in reduced]
-    outer, count = tuple(x.shape[d] for d in kept), math.prod(x.shape[d] for d in reduced)
-    rows = g.reshape(g.permute(x, kept + reduced), (*outer, count))
-    if kind == "argmax" or not 1 < count <= MAX_SLICED or dtype == torch.bool:
+    rows = _as_rows(g, x, dims)
+    outer, count = rows.shape[:-1], rows.shape[-1]
+    if kind == "argmax" or not 0 < count <= MAX_SLICED or dtype == torch.bool:
         result = g.node("reduce", [rows], Spec(outer, dtype), _CLOSURES[kind], kind=kind)
     else:
         wide = dtype if is_integral(dtype) else torch.promote_types(dtype, torch.float32)
@@ -106,6 +116,37 @@ def _argmax(call: Call, x: Value, dim: int | None = None, keepdim: bool = False)
     if x.dtype == torch.bool:
         raise TypeError("argmax does not take bool")
     return reduce(call, "argmax", x, None if dim is None else [dim])
+
+
+def _extreme(name: str) -> Callable[..., list[Value]]:
+    """Finds the first largest or smallest element and copies it, which is exact in every dtype."""
+
+    def lower(
+        call: Call, x: Value, dim: int | Sequence[int] | None = None, keepdim: bool = False
+    ) -> list[Value]:
+        g, size = call.g, math.prod(x.shape)
+        if g.device != devices.CPU or size == 0 or x.dtype == torch.float64 or x.dtype.is_complex:
+            raise Unsupported(f"no kernel for {name}")
+        if size > MAX_SEARCHED:
+            raise Unsupported(f"PyTorch is faster for the {name} of this many numbers")
+        rows = _as_rows(g, x, [dim] if isinstance(dim, int) else dim)
+        rows = g.reshape(rows, (size // rows.shape[-1], rows.shape[-1]))
+        keys = g.cast(rows, torch.int64 if is_integral(x.dtype) else torch.float32)
+        if name == "min" and is_integral(x.dtype):  # the least integer has no negative
+            keys = emit(g, ("sub", -1, keys), [keys], Spec(keys.shape, keys.dtype), torch.bitwise_not)
+        elif name == "min":
+            keys = emit(g, ("neg", keys), [keys], Spec(keys.shape, keys.dtype), torch.neg)
+        found = g.node(
+            "reduce", [keys], Spec(rows.shape[:1], torch.int64), _CLOSURES["argmax"], kind="argmax"
+        )
+        values = gather(g, rows, [g.constant(torch.arange(rows.shape[0], device="cpu")), found], wrap=True)
+        return [g.reshape(each, call.result.shape) for each in (values, found)[: len(call.results)]]
+
+    return lower
+
+
+lowers("max.default", "max.dim", "amax.default")(_extreme("max"))
+lowers("min.default", "min.dim", "amin.default")(_extreme("min"))
 
 
 @lowers("_softmax")

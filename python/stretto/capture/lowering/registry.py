@@ -9,9 +9,9 @@ import torch
 from stretto.capture.builder import Builder, Closure, Spec, Value
 
 # A rule takes a Call, then the operator's arguments with Values for tensors. It returns the result's Value,
-# or raises Unsupported before it adds a node.
-Rule = TypeVar("Rule", bound=Callable[..., Value])
-RULES: dict[str, Callable[..., Value]] = {}
+# or a list if there are several results, or raises Unsupported before it adds a node.
+Rule = TypeVar("Rule", bound=Callable[..., Value | list[Value]])
+RULES: dict[str, Callable[..., Value | list[Value]]] = {}
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
