@@ -18,7 +18,7 @@ from stretto.capture.recording import Recording
 from stretto.capture.signals import Split
 from stretto.capture.snapshot import Snapshot
 from stretto.capture.strengths import Strengths
-from stretto.integrations import diffusers
+from stretto.integrations import diffusers, transformers
 from stretto.log import logger
 
 
@@ -46,7 +46,11 @@ def _attempt(
 ) -> Recording | Refusal:
     edits = Edits(arguments.containers)
     try:
-        with strengths.standing_in(), diffusers.caches_bypassed(state.objects):
+        with (
+            strengths.standing_in(),
+            diffusers.caches_bypassed(state.objects),
+            transformers.tracing_announced(),
+        ):
             outcome, fakes = _trace(run, state, arguments, strengths, edits, scope, name)
     finally:
         changes = [("it changes the module's Python state", state.undo_changes() or strengths.changed)]

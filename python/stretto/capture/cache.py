@@ -35,7 +35,7 @@ class Cache:
         self._sightings: LRU[int] = LRU(MAX_VARIANTS)
 
     def converted(self, leaves: Sequence[Any]) -> list[torch.Tensor]:
-        """The weights among the module's `leaves` of which a copy is kept. Their keys begin with a position."""
+        """The weights among the module's `leaves` of which a copy is kept. A key begins with a position."""
         positions = (key.partition(" ")[0] for key in self.kept.keys)
         return [leaves[int(position)] for position in positions if position.isdigit()]
 

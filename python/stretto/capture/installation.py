@@ -6,11 +6,9 @@ from stretto.capture.frames import lock
 from stretto.capture.ledger import Ledger
 from stretto.capture.options import Options
 from stretto.capture.wrapper import CompiledForward, all_wrappers, place_of_forward, wrap, wrap_members
-from stretto.integrations import diffusers
 
 
 def install(module: nn.Module, options: Options, name: str = "") -> None:
-    diffusers.fill_lazy_tables(module)
     with lock:
         present = find(module)
         for wrapper in present:

@@ -191,6 +191,8 @@ class CompiledForward(boundaries.Wrapper):
             strengths = Strengths(state.slots, numbers, arguments.strengths)
             outcome = cache.find(key, strengths)
             if outcome is None:
+                if frames.exclusively(diffusers.prepare_tables, self.module):
+                    return self._dispatch(args, kwargs, options)
                 run = partial(self._forward, lifted_args, lifted_kwargs)
                 outcome = frames.exclusively(self._record, cache, key, run, state, arguments, strengths)
                 if isinstance(outcome, Refusal) and outcome.raised:

@@ -183,14 +183,31 @@ def _memoised_cells(kind: type) -> Iterator[CellType]:
             yield from (c for c in method.__closure__ or () if hasattr(c.cell_contents, "cache_clear"))
 
 
-def fill_lazy_tables(module: nn.Module) -> None:
-    """Z-Image makes its rotary tables in its first call, which a recording could not repeat."""
-    for layer in module.modules():
-        embedder = vars(layer).get("rope_embedder")
-        if _is_stock(type(embedder)) and getattr(embedder, "freqs_cis", ()) is None:
-            device = next(layer.parameters()).device
-            if device.type != "meta":
-                embedder(torch.zeros(0, len(embedder.axes_dims), dtype=torch.long, device=device))
+def prepare_tables(module: nn.Module) -> bool:
+    """Puts the rotary tables that are not buffers beside their model's weights. Tells whether any was not.
+
+    Z-Image makes and moves its tables during a call, which a recording could not repeat. Qwen-Image keeps
+    them on the CPU, and the copies for other devices in the caches that a recording bypasses.
+    """
+    changed = False
+    for model in module.modules():
+        embedder: Any = vars(model).get("rope_embedder") or model._modules.get("pos_embed")
+        weight = next(model.parameters(), None) if _is_stock(type(embedder)) else None
+        if weight is None or weight.is_meta:
+            continue
+        state = vars(embedder)
+        tables = state.get("freqs_cis", ()) if type(embedder).__name__ == "RopeEmbedder" else ()
+        if tables is None or any(table.device != weight.device for table in tables):
+            embedder(torch.zeros(0, len(embedder.axes_dims), dtype=torch.long, device=weight.device))
+            changed = state["freqs_cis"] is not tables or changed
+        for name in ("pos_freqs", "neg_freqs"):
+            if (
+                torch.is_tensor(table := state.get(name))
+                and table.device != weight.device
+                and not table.is_meta
+            ):
+                state[name], changed = table.to(weight.device), True
+    return changed
 
 
 def _is_stock(definition: object) -> bool:
