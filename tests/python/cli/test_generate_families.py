@@ -115,7 +115,7 @@ def test_image_to_image_takes_the_pictures_size(draws, pictures, name):
 @pytest.mark.parametrize("name", quick(families.VIDEOS, "svd", "wan"))
 def test_video(draws, pictures, name):
     argv, call = ["--size", "96x64", "--frames", 9, "--fps", 10], SMALL | {"num_frames": 9}
-    if name in ("svd", "wan-i2v"):
+    if name in ("svd", "wan-i2v", "wan22-5b-i2v"):
         argv += ["--image", "0.png"]
         call["image"] = pictures[0]
     if name == "svd":

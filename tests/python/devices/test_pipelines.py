@@ -53,6 +53,17 @@ def test_cuda_gives_eagers_result(name, gpu):
     assert replays(denoiser(pipe)) > 0, reasons(denoiser(pipe))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["z-image", "qwen-image"])
+def test_rotary_tables_follow_a_compiled_model_to_a_device_and_back(name, gpu):
+    pipe = stretto.compile(families.build(name))
+    expected = families.run(name, families.build(name), output_type="latent")
+    for place in ("cpu", gpu, "cpu"):
+        actual = families.run(name, pipe.to(place), output_type="latent")
+        assert relative_error(actual.cpu(), expected) < TOLERANCE
+    assert python_forwards(pipe) == []
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "kernels"),
     [

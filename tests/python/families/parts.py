@@ -55,13 +55,19 @@ def t5(seed, suffix="", multilingual=False, width=WIDTH):
     }
 
 
-def llama(seed, template, length):
-    """Llama with grouped keys, and a tokenizer that gives `template` the `length` that its pipeline drops."""
+def letter_tokenizer(*words):
+    """A token for each letter, and for each of `words`."""
     letters = ["<pad>", "<unk>", *string.printable]
     backend = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, [], unk_token="<unk>"))
-    backend.add_tokens([template[: len(template) - length + 1]])
+    backend.add_tokens(list(words))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
+
+
+def llama(seed, template, length):
+    """Llama with grouped keys, and a tokenizer that gives `template` the `length` that its pipeline drops."""
+    tokenizer = letter_tokenizer(template[: len(template) - length + 1])
     config = transformers.LlamaConfig(
-        vocab_size=backend.get_vocab_size(),
+        vocab_size=len(tokenizer),
         hidden_size=WIDTH,
         intermediate_size=2 * WIDTH,
         num_hidden_layers=4,
@@ -69,10 +75,7 @@ def llama(seed, template, length):
         num_key_value_heads=2,
         pad_token_id=0,
     )
-    return {
-        "text_encoder": model(transformers.LlamaModel, seed, config=config),
-        "tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>"),
-    }
+    return {"text_encoder": model(transformers.LlamaModel, seed, config=config), "tokenizer": tokenizer}
 
 
 def clip_vision(seed, projection=True):

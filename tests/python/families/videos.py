@@ -49,9 +49,10 @@ def _wan_transformer(seed, **config):
     return model(diffusers.WanTransformer3DModel, seed, **_HEADS, **sizes | config)
 
 
-def _wan_parts(seed):
+def _wan_parts(seed, **vae):
+    vae = {"base_dim": 16, "dim_mult": [1, 2, 2, 2], "num_res_blocks": 1} | vae
     return {
-        "vae": model(diffusers.AutoencoderKLWan, seed, base_dim=16, dim_mult=[1, 2, 2, 2], num_res_blocks=1),
+        "vae": model(diffusers.AutoencoderKLWan, seed, **vae),
         "scheduler": diffusers.UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
         ),
@@ -79,6 +80,18 @@ def wan22(seed):
         boundary_ratio=0.9,
         **_wan_parts(seed),
     )
+
+
+def wan22_5b(seed, kind=diffusers.WanPipeline):
+    """Each token has a timestep. The VAE works on patches, and has shortcuts around its blocks."""
+    vae = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}
+    parts = _wan_parts(seed, **vae, scale_factor_spatial=16)
+    return kind(transformer=_wan_transformer(seed), expand_timesteps=True, **parts)
+
+
+def wan22_5b_i2v(seed):
+    """The first frame is given, so its tokens' timesteps are zero."""
+    return wan22_5b(seed, diffusers.WanImageToVideoPipeline)
 
 
 def hunyuan_video(seed):
@@ -158,6 +171,7 @@ def ltx(seed):
 
 
 _SIZE = {"height": 32, "width": 48}
+_LARGER = {"height": 64, "width": 96}
 _TEXT = PROMPT | _SIZE | {"num_frames": 9, "max_sequence_length": 32}
 FAMILIES = {
     "svd": (svd, _SIZE | {"image": picture(0, 48, 32), "num_frames": 3, "decode_chunk_size": 2}),
@@ -165,7 +179,9 @@ FAMILIES = {
     # Wan's attention takes all but the last 512 tokens of its context for the image's.
     "wan-i2v": (wan_i2v, _TEXT | {"image": picture(0, 48, 32), "max_sequence_length": 512}),
     "wan22": (wan22, _TEXT),
+    "wan22-5b": (wan22_5b, _TEXT | _LARGER),
+    "wan22-5b-i2v": (wan22_5b_i2v, _TEXT | _LARGER | {"image": picture(0, 96, 64)}),
     "hunyuan-video": (hunyuan_video, _TEXT),
     "cogvideox": (cogvideox, _TEXT),
-    "ltx": (ltx, _TEXT | {"height": 64, "width": 96}),
+    "ltx": (ltx, _TEXT | _LARGER),
 }

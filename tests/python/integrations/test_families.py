@@ -17,6 +17,14 @@ QUICK = ("sdxl", "flux")
 AT_REDUCED_PRECISION = [
     name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in families.FAMILIES
 ]
+# Each runs a part of what another family does.
+CONTAINED = ("klein", "wan22-5b")
+ALL = [
+    pytest.param(name, marks=pytest.mark.slow) if name in CONTAINED else name for name in families.FAMILIES
+]
+# Their transformers get only the prompt's own tokens, so its length is a shape.
+UNPADDED = ("z-image", "qwen-image")
+MASKING = (*UNPADDED, "klein", "klein-reference", "sana", "wan22", "wan22-5b", "wan22-5b-i2v", "ltx")
 
 
 def components(pipe):
@@ -27,13 +35,13 @@ def left_to_pytorch(pipe):
     return sorted({f"{each.name}: {each.reason}" for each in stretto.explain(pipe).fallbacks})
 
 
-@pytest.fixture(scope="module", params=families.FAMILIES)
+@pytest.fixture(scope="module", params=ALL)
 def compiled(request):
     """A family's name, its pipeline after one compiled call, and that call's result beside eager's."""
     name = request.param
     pipe = families.build(name)
     expected = families.run(name, pipe)
-    return name, pipe, families.run(name, stretto.compile(pipe)), expected
+    return name, pipe, families.run(name, stretto.compile(pipe, strict=True)), expected
 
 
 def test_the_result_is_eagers(compiled):
@@ -59,7 +67,8 @@ def test_another_prompt_seed_and_step_count_record_nothing_new(compiled):
         "generator": torch.Generator().manual_seed(1),
         "num_inference_steps": usual["num_inference_steps"] + 1,
     }
-    other |= {"prompt": "two blue birds"} if "prompt" in usual else {"motion_bucket_id": 20}
+    prompt = "a big owl" if name in UNPADDED else "two blue birds"
+    other |= {"prompt": prompt} if "prompt" in usual else {"motion_bucket_id": 20}
     assert relative_error(families.run(name, pipe, **other), first) > 0.1
     assert torch.equal(families.run(name, pipe), first)
     assert recordings(pipe) == before
@@ -99,7 +108,7 @@ def test_half_types_are_near_eager_and_no_further_from_fp32(name, dtype):
     truth = families.run(name, in_float32(name, dtype))
     pipe = families.build(name).to(dtype)
     expected = families.run(name, pipe).float()
-    actual = families.run(name, stretto.compile(pipe)).float()
+    actual = families.run(name, stretto.compile(pipe, strict=True)).float()
     assert left_to_pytorch(pipe) == []
     assert relative_error(actual, expected) < HALF_TYPE_STEPS * torch.finfo(dtype).eps
     # The scheduler rounds alike on both sides, and that can be most of either error.
@@ -117,6 +126,28 @@ def test_fast_errs_no_more_than_eager_bf16_and_int8_in_proportion(name):
         actual = families.run(name, stretto.compile(pipe, precision=precision))
         assert relative_error(actual, truth) < bound * ERROR_BOUNDS[precision] / ERROR_BOUNDS["fast"]
     assert left_to_pytorch(pipe) == []
+
+
+def batches():
+    for name in MASKING:
+        for dtype, label in ((torch.float32, "fp32"), (torch.bfloat16, "bf16")):
+            is_quick = name in UNPADDED and dtype == torch.bfloat16
+            yield pytest.param(name, dtype, marks=() if is_quick else pytest.mark.slow, id=f"{name}-{label}")
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(batches()))
+def test_a_batch_of_a_short_prompt_and_one_that_leaves_no_padding(name, dtype):
+    def run(pipe):
+        call = {"prompt": ["a fox", "two blue birds on a wire, at dusk, in the first snow of the year"]}
+        if "negative_prompt" in families.arguments(name):
+            call["negative_prompt"] = ["", "blur"]
+        return families.run(name, pipe, **call).float()
+
+    expected = run(families.build(name).to(dtype))
+    actual = run(stretto.compile(families.build(name).to(dtype), strict=True))
+    bound = EXACT if dtype == torch.float32 else HALF_TYPE_STEPS * torch.finfo(dtype).eps
+    assert len(actual) == 2
+    assert max(map(relative_error, actual, expected)) < bound
 
 
 def decode_causally(pipe, frames):
