@@ -103,6 +103,50 @@ def qwen3_encoder(depth: int) -> dict[str, Any]:
     }
 
 
+@dataclass(frozen=True)
+class Klein:
+    """A FLUX.2 klein pipeline. It reads the prompt from all three layers of its encoder."""
+
+    transformer: dict[str, Any]
+    vae: dict[str, Any]
+    text_encoder: dict[str, Any]
+    side: int  # of its pictures
+    summary: str
+
+
+KLEIN_ENCODER_LAYERS = (1, 2, 3)
+KLEINS = {
+    "klein": Klein(
+        transformer=klein_transformer(1),
+        vae={},
+        text_encoder=qwen3_encoder(3),
+        side=512,
+        summary="FLUX.2 klein 4B at real widths, with 5 of its 25 blocks and 3 of its encoder's 36 layers",
+    ),
+    "klein-tiny": Klein(
+        transformer=klein_transformer(1)
+        | {"num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 96, "in_channels": 32},
+        vae={
+            "block_out_channels": [16, 16, 32, 32],
+            "layers_per_block": 1,
+            "norm_num_groups": 8,
+            "latent_channels": 8,
+        },
+        text_encoder=qwen3_encoder(3)
+        | {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 16,
+            "vocab_size": 257,
+        },
+        side=64,
+        summary="FLUX.2 klein's kinds of block, at tiny widths",
+    ),
+}
+
+
 def architecture(model: str) -> Architecture:
     if model not in ARCHITECTURES:
         raise ValueError(f"model must be one of {', '.join(ARCHITECTURES)}; got {model!r}")

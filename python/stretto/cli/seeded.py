@@ -1,4 +1,4 @@
-"""Seeded weights for any module, and Stable Diffusion's real architectures built with them, offline.
+"""Seeded weights for any module, and real pipelines built with them, offline.
 
 Speed does not depend on what the weights have learnt, so these models serve the benchmark, the demo and the
 tests. Their pictures are noise.
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stretto.cli.architectures import PROMPT_TOKENS, architecture
+from stretto.cli.architectures import KLEINS, PROMPT_TOKENS, architecture
 
 # Unit-variance queries and keys give logits of deviation 1, under which attention is nearly an average. This
 # gain on both makes the deviation 1.7; a much larger one makes the network amplify rounding errors.
@@ -81,38 +81,65 @@ def materialise(module: nn.Module, seed: int = 0) -> Any:
     return seed_weights(module, seed).eval()
 
 
-def build(construct: Callable[[], nn.Module], seed: int = 0) -> Any:
-    """The module that `construct` makes, with seeded weights, in eval mode."""
+def _kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The layers that `from_pretrained` does not narrow. transformers spares most only from float16."""
+    kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    if not hasattr(model, "_keep_in_fp32_modules_strict"):
+        return kept
+    return set(model._keep_in_fp32_modules_strict or ()) | (kept if dtype == torch.float16 else set())
+
+
+def without_weights(construct: Callable[[], nn.Module], dtype: torch.dtype = torch.float32) -> Any:
+    """The model that `construct` makes, with each tensor in the type that `from_pretrained` would give it.
+
+    Parameters are on the meta device, which skips their default initialisation; buffers are real.
+    """
     from accelerate import init_empty_weights
 
-    # Parameters start on the meta device, which skips their default initialisation; buffers are real.
-    with init_empty_weights(include_buffers=False):
-        module = construct()
-    return materialise(module, seed)
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = construct()
+    finally:
+        torch.set_default_dtype(default)
+    if dtype != torch.float32:
+        kept = _kept_in_float32(model, dtype)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(torch.float32 if kept & set(name.split(".")) else dtype)
+    return model
 
 
-def build_unet(model: str = "tiny", seed: int = 0, **config: Any) -> Any:
+def build(construct: Callable[[], nn.Module], seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
+    """The module that `construct` makes, with seeded weights, in eval mode."""
+    return materialise(without_weights(construct, dtype), seed)
+
+
+def build_unet(model: str = "tiny", seed: int = 0, dtype: torch.dtype = torch.float32, **config: Any) -> Any:
     """The model's `UNet2DConditionModel`. Keywords override its configuration: `in_channels=9` inpaints."""
     from diffusers import UNet2DConditionModel
 
     config = architecture(model).unet | config
-    return build(lambda: UNet2DConditionModel.from_config(config), seed)
+    return build(lambda: UNet2DConditionModel.from_config(config), seed, dtype)
 
 
-def build_vae(model: str = "tiny", seed: int = 0, **config: Any) -> Any:
+def build_vae(model: str = "tiny", seed: int = 0, dtype: torch.dtype = torch.float32, **config: Any) -> Any:
     """The model's `AutoencoderKL`. Keywords override its configuration."""
     from diffusers import AutoencoderKL
 
     config = architecture(model).vae | config
-    return build(lambda: AutoencoderKL.from_config(config), seed)
+    return build(lambda: AutoencoderKL.from_config(config), seed, dtype)
 
 
-def build_text_encoder(model: str = "tiny", seed: int = 0, **config: Any) -> Any:
+def build_text_encoder(
+    model: str = "tiny", seed: int = 0, dtype: torch.dtype = torch.float32, **config: Any
+) -> Any:
     """The model's `CLIPTextModel`. Keywords override its configuration."""
     from transformers import CLIPTextConfig, CLIPTextModel
 
     config = architecture(model).text_encoder | config
-    return build(lambda: CLIPTextModel(CLIPTextConfig(**config)), seed)
+    return build(lambda: CLIPTextModel(CLIPTextConfig(**config)), seed, dtype)
 
 
 def build_tokenizer() -> Any:
@@ -130,7 +157,7 @@ def build_tokenizer() -> Any:
         return CLIPTokenizer.from_pretrained(folder, model_max_length=PROMPT_TOKENS)
 
 
-def build_pipeline(model: str = "tiny", seed: int = 0) -> Any:
+def build_pipeline(model: str = "tiny", seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
     """A `StableDiffusionPipeline` of the architecture "tiny", "sd15" or "sd21"."""
     from diffusers import DDIMScheduler, StableDiffusionPipeline
 
@@ -144,14 +171,44 @@ def build_pipeline(model: str = "tiny", seed: int = 0) -> Any:
         prediction_type=architecture(model).prediction_type,
     )
     return StableDiffusionPipeline(
-        vae=build_vae(model, seed),
-        text_encoder=build_text_encoder(model, seed),
+        vae=build_vae(model, seed, dtype),
+        text_encoder=build_text_encoder(model, seed, dtype),
         tokenizer=build_tokenizer(),
-        unet=build_unet(model, seed),
+        unet=build_unet(model, seed, dtype),
         scheduler=scheduler,
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
+    )
+
+
+def _chat_tokenizer() -> Any:
+    """A token for each byte, and one for padding."""
+    from tokenizers import Tokenizer, models
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    letters = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    letters.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=letters, pad_token=tokens[0], chat_template=template)
+
+
+def build_klein(model: str = "klein-tiny", seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
+    """A `Flux2KleinPipeline` of `KLEINS`. Call it with `text_encoder_out_layers=KLEIN_ENCODER_LAYERS`."""
+    import diffusers
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    klein = KLEINS[model]
+    encoder = Qwen3Config(**klein.text_encoder, tie_word_embeddings=True)
+    return diffusers.Flux2KleinPipeline(
+        transformer=build(lambda: diffusers.Flux2Transformer2DModel(**klein.transformer), seed, dtype),
+        vae=build(lambda: diffusers.AutoencoderKLFlux2(**klein.vae), seed, dtype),
+        text_encoder=build(lambda: Qwen3ForCausalLM(encoder), seed, dtype),
+        tokenizer=_chat_tokenizer(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        is_distilled=True,
     )
 
 

@@ -64,6 +64,13 @@ def test_the_tokenizer_tells_prompts_apart_and_knows_every_script():
     assert tokenizer.unk_token_id not in tokenizer("狐 🦊").input_ids[:-1]
 
 
+def test_a_half_pipeline_has_the_rounded_weights_of_the_whole_one():
+    whole, half = (seeded.build_klein(dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    for name in ("transformer", "vae", "text_encoder"):
+        assert torch.equal(flat(getattr(whole, name)).bfloat16(), flat(getattr(half, name)))
+    assert half.text_encoder.model.rotary_emb.inv_freq.dtype == torch.get_default_dtype() == torch.float32
+
+
 def test_an_unknown_model_is_named():
     with pytest.raises(ValueError, match="sd15, sd21, tiny; got 'sd3'"):
         seeded.build_pipeline("sd3")
