@@ -13,7 +13,7 @@ from manual import claims, pages, shell, stand_ins
 
 _TORCHRUN = re.compile(r"# torchrun --nproc-per-node (\d+) ")
 # CI lacks the `bench` extra, so a sample must not pass merely because this machine has it.
-_BENCH_ONLY = ("openvino", "nncf", "onnxruntime", "onnx", "onnxscript")
+_BENCH_ONLY = ("openvino", "nncf", "torchao", "onnxruntime", "onnx", "onnxscript")
 
 
 def of(page):

@@ -7,12 +7,14 @@ import subprocess
 import sys
 from dataclasses import asdict
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
 from manual.pages import ROOT
 from stretto import cli
 from stretto.cli.bench import schedule, worker
+from stretto.cli.bench.presets import PRESETS
 from stretto.cli.bench.rows import ROW_NAMED
 
 if sys.version_info >= (3, 11):
@@ -92,22 +94,26 @@ def _made_small(arguments):
             return [*arguments, "--steps", "2", "--size", "64"]
         case ["bench", "attention", *_]:
             return [*arguments, "--quick", "--rounds", "1"]
+        case ["bench", "cpu" | "products", *_]:
+            # A quick run may not fill a page's table.
+            kept = [word for before, word in pairwise(["", *arguments]) if "--update" not in (before, word)]
+            return [*kept, "--models", "tiny", "--quick", "--rounds", "1", "--isa", "native"]
         case ["bench", "ep", *_]:
             return [*arguments, "--tokens", "3", "--hidden", "256", "--rounds", "1", "--links", "none"]
-        case ["bench", _, *options]:
+        case ["bench", model, *options]:
             # The other peers are no part of the `dev` extra, or take minutes to compile.
             peers = ["--against", "eager"] if "--against" in options else []
             if "--rows" in options:
                 named = options[options.index("--rows") + 1].split(",")
                 kept = [name for name in named if ROW_NAMED[name].engine in ("eager", "stretto")]
                 peers += ["--rows", ",".join(kept)]
-            return ["bench", "tiny", *options, *peers, "--rounds", "1"]
+            return ["bench", "tiny", "--dtype", PRESETS[model].dtype, *options, *peers, "--rounds", "1"]
     return arguments
 
 
-def _work_here(task, job):
+def _work_here(task, job, **arguments):
     """In place of a new process for each row of a benchmark, which would spend its time on imports."""
-    worker.main(task, json.dumps(asdict(job)), "answer.json")
+    worker.main(task, json.dumps(asdict(job)), "answer.json", json.dumps(arguments))
     answer = json.loads(Path("answer.json").read_text())
     assert "value" in answer, answer
     return answer["value"]

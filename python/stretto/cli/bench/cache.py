@@ -24,7 +24,7 @@ def installed_version(package: str) -> str | None:
 
 
 class Entry:
-    """The files called `name`, as made for the job's model by the installed versions of `packages`."""
+    """The files called `name`, as the installed `packages` made them for the job's model and dtype."""
 
     def __init__(self, job: Job, name: str, packages: Sequence[str] = ()) -> None:
         self._versions = {
@@ -32,7 +32,7 @@ class Entry:
             for package in ("torch", "diffusers", "transformers", *packages)
         }
         digest = hashlib.sha256(json.dumps(self._versions).encode()).hexdigest()[:8]
-        self.folder = Path(job.cache, f"v{VERSION}", job.model, f"{name}-{digest}")
+        self.folder = Path(job.cache, f"v{VERSION}", job.model, job.dtype, f"{name}-{digest}")
 
     def exists(self) -> bool:
         return (self.folder / _RECORD).is_file()

@@ -5,18 +5,18 @@ import tempfile
 from argparse import Namespace
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from stretto.cli import arguments
-from stretto.cli.bench import output, rows, shapes
+from stretto.cli.bench import isa, output, rows, shapes
 from stretto.cli.bench.presets import PART_ROLES, PRESETS, Shape
 from stretto.cli.errors import CommandError, UsageError
 
 # Benchmarks of something other than a model. Each module has `add_arguments(parser)`, which also sets `run`.
 SUBJECTS = {
     "attention": "stretto.cli.bench.attention.command",
+    "cpu": "stretto.cli.bench.cpu.command",
+    "products": "stretto.cli.bench.products.command",
     "ep": "stretto.cli.bench.ep.command",
 }
 
@@ -46,10 +46,15 @@ def add_command(commands: Any, subject: str | None = None) -> None:
         add(flag, type=arguments.list_of(choices), metavar="LIST", help=f"{meaning}; of {', '.join(choices)}")
     shapes.add_arguments(parser)
     add(
+        "--dtype",
+        choices=rows.DTYPES,
+        help="in which every row loads the model (default: the preset's; on an accelerator a half type)",
+    )
+    add(
         "--device",
         type=_device,
         default="cpu",
-        help="such as cuda or cuda:1, where every row runs in float16 (default: %(default)s)",
+        help="such as cuda or cuda:1 (default: %(default)s)",
     )
     add("--threads", type=arguments.integer(1, 1024), metavar="N", help="for every row (default: PyTorch's)")
     add(
@@ -59,7 +64,7 @@ def add_command(commands: Any, subject: str | None = None) -> None:
         metavar="N",
         help="how many times each row is started and timed (default: %(default)s)",
     )
-    add("--isa", choices=("native", "avx2"), default="native", help="limit every row's instructions")
+    isa.add_argument(parser)
     add("--cache", type=arguments.output_folder, metavar="DIR", help="keep weights and peers' exports here")
     output.add_argument(parser)
     add("--chart", type=arguments.output_file(".svg"), metavar="FILE.svg", help="draw the results")
@@ -75,7 +80,7 @@ def _refuse_what_needs_a_cpu(options: Namespace) -> None:
         ("--against", options.against, [row.engine for row in usable if row.engine in rows.PEERS]),
         ("--precision", options.precision, [row.precision for row in usable]),
         ("--rows", options.rows, rows.ON_ACCELERATORS),
-        ("--isa", [options.isa], ["native"]),
+        ("--isa", [options.isa], [isa.NATIVE]),
     ):
         if refused := [each for each in given or () if each not in allowed]:
             raise UsageError(
@@ -84,29 +89,29 @@ def _refuse_what_needs_a_cpu(options: Namespace) -> None:
             )
 
 
+def _chosen_dtype(options: Namespace) -> str:
+    usual = PRESETS[options.model].dtype
+    return options.dtype or ("float16" if usual == "float32" and options.device != "cpu" else usual)
+
+
 def _chosen_rows(options: Namespace) -> list[rows.Row]:
-    on_cpu = options.device == "cpu"
+    on_cpu, dtype = options.device == "cpu", _chosen_dtype(options)
     if not on_cpu:
         _refuse_what_needs_a_cpu(options)
     if options.rows is None:
         peers = options.against or (("eager",) if on_cpu else ("eager", "inductor"))
-        selected = rows.select(peers, options.precision or ("exact",))
+        selected = rows.select(peers, options.precision or ("exact",), dtype)
         return [row for row in selected if on_cpu or row.name in rows.ON_ACCELERATORS]
     if options.against or options.precision:
         raise UsageError(
             "argument --rows: names the rows itself, so it cannot go with --against or --precision"
         )
+    if repeats := [name for name in options.rows if not rows.ROW_NAMED[name].suits(dtype)]:
+        raise UsageError(
+            f"argument --rows: the model is loaded as {dtype}, so no row converts it to that; "
+            f"got {','.join(repeats)!r}"
+        )
     return [rows.ROW_NAMED[name] for name in options.rows]
-
-
-def _check(options: Namespace) -> None:
-    if options.chart and find_spec("matplotlib") is None:
-        raise UsageError("argument --chart: needs matplotlib; pip install 'stretto[bench]'")
-    if options.chart and isinstance(options.json, Path) and options.chart.resolve() == options.json.resolve():
-        raise UsageError(f"--json and --chart must be different files; got {str(options.chart)!r} for both")
-    for package in ("diffusers", "accelerate", "tabulate"):
-        if find_spec(package) is None:
-            raise ModuleNotFoundError(name=package)
 
 
 def _measure(options: Namespace, chosen: list[rows.Row], shape: Shape, cache: str) -> dict[str, Any]:
@@ -114,7 +119,8 @@ def _measure(options: Namespace, chosen: list[rows.Row], shape: Shape, cache: st
     from stretto.cli.bench.job import Job
 
     parts = options.parts or tuple(PRESETS[options.model].parts)
-    job = Job(options.model, shape, options.threads or 0, options.isa, parts, cache, device=options.device)
+    job = Job(options.model, shape, options.threads or 0, options.isa, parts, cache)
+    job = replace(job, device=options.device, dtype=_chosen_dtype(options))
     machine = schedule.run_worker("machine", job)
     job = replace(job, threads=machine.pop("threads"))
     schedule.progress("Preparing the seeded weights and fp32 eager's outputs")
@@ -125,7 +131,7 @@ def _measure(options: Namespace, chosen: list[rows.Row], shape: Shape, cache: st
 def run(options: Namespace) -> None:
     chosen = _chosen_rows(options)
     shape = shapes.chosen(options)
-    _check(options)
+    output.check(options.json, options.chart)
     from stretto.cli.bench import table
 
     with tempfile.TemporaryDirectory(prefix="stretto-bench-") as scratch:

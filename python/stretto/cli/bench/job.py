@@ -3,16 +3,10 @@
 import os
 from dataclasses import dataclass
 
+from stretto.cli.bench import isa
 from stretto.cli.bench.presets import Shape
 from stretto.cli.bench.rows import BASELINE, ROW_NAMED, Row
 
-# Each library's documented limit. oneDNN's is read both by PyTorch and by OpenVINO.
-_AVX2_LIMITS = {
-    "STRETTO_ISA": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 _NO_NETWORK = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
@@ -26,15 +20,11 @@ class Job:
     cache: str
     row_name: str = BASELINE
     device: str = "cpu"
+    dtype: str = "float32"  # in which the model is loaded, before a row converts it
 
     @property
     def on_cpu(self) -> bool:
         return self.device == "cpu"
-
-    @property
-    def dtype(self) -> str:
-        """The model's, before a row narrows it."""
-        return "float32" if self.on_cpu else "float16"
 
     @property
     def row(self) -> Row:
@@ -44,4 +34,4 @@ class Job:
         threads = dict.fromkeys(
             ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if self.threads else (), str(self.threads)
         )
-        return {**os.environ, **threads, **_NO_NETWORK, **(_AVX2_LIMITS if self.isa == "avx2" else {})}
+        return {**os.environ, **threads, **_NO_NETWORK, **isa.variables(self.isa)}

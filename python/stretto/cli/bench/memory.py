@@ -1,4 +1,4 @@
-"""This process's peak resident memory since a chosen moment. Only Linux can tell."""
+"""This process's peak resident memory since a chosen moment, and its allocator. Only Linux has these."""
 
 import ctypes
 import gc
@@ -17,6 +17,14 @@ def reset_peak() -> bool:
     except OSError:
         return False
     return True
+
+
+def keep_freed() -> None:
+    """Has glibc reuse large blocks, so that a kernel's time does not include its output's page faults."""
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def peak_bytes() -> int | None:

@@ -3,10 +3,12 @@
 import json
 from argparse import ArgumentParser
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from stretto.cli import arguments
+from stretto.cli.errors import UsageError
 from stretto.files import write_text
 
 _STANDARD_OUTPUT = "-"
@@ -25,6 +27,17 @@ def add_argument(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="write the results to FILE, or without FILE print them in place of the table",
     )
+
+
+def check(target: str | Path | None, chart: Path | None = None) -> None:
+    """Finds before the wait what would stop a benchmark of models, or lose its results."""
+    if chart and find_spec("matplotlib") is None:
+        raise UsageError("argument --chart: needs matplotlib; pip install 'stretto[bench]'")
+    if chart and isinstance(target, Path) and chart.resolve() == target.resolve():
+        raise UsageError(f"--json and --chart must be different files; got {str(chart)!r} for both")
+    for package in ("diffusers", "accelerate", "tabulate"):
+        if find_spec(package) is None:
+            raise ModuleNotFoundError(name=package)
 
 
 def show(document: Mapping[str, Any], render: Callable[[Any], str], target: str | Path | None) -> None:

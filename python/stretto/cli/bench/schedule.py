@@ -50,7 +50,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> int:
         raise
 
 
-def run_worker(task: str, job: Job) -> Any:
+def run_worker(task: str, job: Job, **arguments: Any) -> Any:
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+b") as log:
         answer_file = Path(scratch, "answer.json")
         command = [
@@ -60,6 +60,7 @@ def run_worker(task: str, job: Job) -> Any:
             task,
             json.dumps(asdict(job)),
             str(answer_file),
+            json.dumps(arguments),
         ]
         output = _STANDARD_ERROR if debugging() else log.fileno()
         status = _wait(subprocess.Popen(command, env=job.environment(), stdout=output, stderr=output))

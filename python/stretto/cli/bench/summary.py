@@ -5,6 +5,7 @@ from dataclasses import asdict
 from statistics import mean, median
 from typing import Any
 
+from stretto.cli.bench import operations, peaks
 from stretto.cli.bench.cache import installed_version
 from stretto.cli.bench.job import Job
 from stretto.cli.bench.presets import PRESETS
@@ -12,22 +13,21 @@ from stretto.cli.bench.rows import BASELINE, PACKAGES, PRECISIONS
 from stretto.cli.bench.schedule import Samples
 
 VERSION = 1
-# An operation is large from this many floating-point operations a call, a few milliseconds on one core.
-LARGE_FLOPS = 1e9
-_LARGE_KINDS = ("conv", "linear")
 
 
-def _large_operations(operations: Sequence[Mapping[str, Any]], peak: float) -> dict[str, Any]:
-    shares = {}
-    for kind in _LARGE_KINDS:
-        large = [op for op in operations if op["name"] == kind and op["flops"] >= LARGE_FLOPS * op["calls"]]
-        if seconds := sum(op["seconds"] for op in large):
-            shares[kind] = {
-                "seconds": seconds,
-                "share_of_peak": sum(op["flops"] for op in large) / seconds / peak,
-                "executed_share_of_peak": sum(op["executed_flops"] for op in large) / seconds / peak,
-            }
-    return shares
+def _against_own_peak(rounds: Sequence[Mapping[str, Any]], flops: float) -> dict[str, Any]:
+    """Each round is set against the peaks that were measured around it."""
+    last = rounds[-1]
+    if "peaks_gops" not in last:
+        return dict.fromkeys(("arithmetic", "peaks_gops", "share_of_own_peak"))
+    return {
+        "arithmetic": peaks.foremost(last["arithmetic"], last["peaks_gops"]),
+        "peaks_gops": [each["peaks_gops"] for each in rounds],
+        "share_of_own_peak": median(
+            flops * peaks.least_seconds(each["arithmetic"], each["peaks_gops"]) / median(each["seconds"])
+            for each in rounds
+        ),
+    }
 
 
 def _part(samples: Samples, part: str, flops: float, peak: float | None) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def _part(samples: Samples, part: str, flops: float, peak: float | None) -> dict
     rounds = [measured[part] for measured in samples.rounds]
     exports = samples.exports.get(part, [])
     calls = [seconds for measured in rounds for seconds in measured["seconds"]]
-    peaks = [measured["peak_bytes"] for measured in rounds]
+    memory = [measured["peak_bytes"] for measured in rounds]
     details = rounds[-1]["details"]
     native = {"native_share_of_arithmetic": None, "native_share_of_time": None}
     if details and "operations" in details:
@@ -43,16 +43,18 @@ def _part(samples: Samples, part: str, flops: float, peak: float | None) -> dict
         if peak is not None:
             in_kernels = sum(op["seconds"] for op in details["operations"] if op["native"])
             native["native_share_of_time"] = in_kernels / mean(rounds[-1]["seconds"])
-            details = details | {"large": _large_operations(details["operations"], peak)}
+            large = operations.large_against_peak(details["operations"], rounds[-1]["peaks_gops"])
+            details = details | {"large": large}
     return {
         "seconds": median(calls),
         "calls": calls,
         "first_seconds": sum(export["seconds"] for export in exports)
         + median(measured["first_seconds"] for measured in rounds),
         "first_is_cached": any(export["is_cached"] for export in exports) or rounds[0]["first_is_cached"],
-        "peak_bytes": None if None in peaks else max(peaks),
+        "peak_bytes": None if None in memory else max(memory),
         "error": max(measured["error"] for measured in rounds),
         "share_of_peak": None if peak is None else flops / median(calls) / peak,
+        **_against_own_peak(rounds, flops),
         **native,
         "details": details,
     }
@@ -121,10 +123,16 @@ def on_cpu(document: Mapping[str, Any]) -> bool:
     return document.get("device", "cpu") == "cpu"
 
 
+def dtype_of(document: Mapping[str, Any]) -> str:
+    return str(document.get("dtype", "float32"))
+
+
 def title(document: Mapping[str, Any]) -> str:
     model = f"{document['model']}{_shape(document)}, seeded weights"
     if not on_cpu(document):
         return f"{model}; {document['dtype']} on {document['machine']['device']} ({document['device']})"
+    if dtype_of(document) != "float32":
+        model += f" loaded as {document['dtype']}"
     limit = "" if document["isa"] == "native" else f", limited to {document['isa']}"
     threads = "1 thread" if document["threads"] == 1 else f"{document['threads']} threads"
     return f"{model}; {threads} of {document['machine']['cpu']}{limit}"

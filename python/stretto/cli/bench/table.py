@@ -7,8 +7,8 @@ from typing import Any
 from tabulate import tabulate
 
 from stretto.cli.bench.presets import PART_ROLES
-from stretto.cli.bench.rows import ERROR_BOUNDS, FLOAT16_ERROR_BOUND
-from stretto.cli.bench.summary import on_cpu, title
+from stretto.cli.bench.rows import BASELINE, DTYPE_ERROR_BOUNDS, ERROR_BOUNDS
+from stretto.cli.bench.summary import dtype_of, on_cpu, title
 from stretto.cli.errors import printable
 
 
@@ -22,6 +22,11 @@ def _each(parts: Sequence[Mapping[str, Any]], field: str, form: str) -> str:
     return "-" if parts[0][field] is None else " / ".join(form.format(part[field]) for part in parts)
 
 
+def _of_peak(part: Mapping[str, Any]) -> str:
+    """A document without `share_of_own_peak` has only the share of the float32 peak."""
+    return f"{part.get('share_of_own_peak', part['share_of_peak']):.0%} {part.get('arithmetic', 'float32')}"
+
+
 def _line(row: Mapping[str, Any], is_cpu: bool) -> list[str]:
     parts = list(row["parts"].values())
     peaks = [part["peak_bytes"] for part in parts]
@@ -32,7 +37,7 @@ def _line(row: Mapping[str, Any], is_cpu: bool) -> list[str]:
         *(f"{part['seconds']:#.3g} s" if is_cpu else f"{part['seconds'] * 1e3:.2f} ms" for part in parts),
         "-" if None in peaks else f"{max(peaks) / 1e9:.2f} GB",
         _each(parts, "error", "{:.1e}"),
-        *([_each(parts, "share_of_peak", "{:.0%}")] if is_cpu else []),
+        *([" / ".join(map(_of_peak, parts))] if is_cpu else []),
         _each(parts, "against_eager", "{:.2f}x"),
         _each(parts, "against_best_peer", "{:.2f}x"),
     ]
@@ -41,7 +46,7 @@ def _line(row: Mapping[str, Any], is_cpu: bool) -> list[str]:
 def _comparison(document: Mapping[str, Any]) -> str:
     times = [PART_ROLES[part] for part in document["flops"]]
     is_cpu = on_cpu(document)
-    peak = ["of FMA peak"] if is_cpu else []
+    peak = ["of peak"] if is_cpu else []
     headers = ["", "first result", *times, "peak memory", "error", *peak, "vs eager", "vs best peer"]
     failed = ["failed", *["-"] * (len(headers) - 2)]
     return markdown(
@@ -50,11 +55,15 @@ def _comparison(document: Mapping[str, Any]) -> str:
     )
 
 
-def _share(large: Mapping[str, Any] | None) -> str:
-    return f"{large['executed_share_of_peak']:.0%} ({large['share_of_peak']:.0%})" if large else "-"
+def share_of_peak(large: Mapping[str, Any] | None) -> str:
+    """Of some large operations, by the arithmetic executed, and by its plain definition if that is more."""
+    if not large:
+        return "-"
+    executed, plain = (f"{large[field]:.0%}" for field in ("executed_share_of_peak", "share_of_peak"))
+    return f"{executed}{f' ({plain})' * (plain != executed)} {large.get('arithmetic', 'float32')}"
 
 
-def _at_least(share: float) -> str:
+def at_least(share: float) -> str:
     """Rounded down, so that 100% means all."""
     return f"{math.floor(share * 1000) / 1000:.1%}"
 
@@ -64,10 +73,9 @@ def _inside_stretto(document: Mapping[str, Any]) -> str:
         [
             f"{row['name']} {PART_ROLES[name]}",
             f"{part['details']['compile_seconds']:.2f} s",
-            _at_least(part["native_share_of_arithmetic"]),
-            _at_least(part["native_share_of_time"]),
-            _share(part["details"]["large"].get("linear")),
-            _share(part["details"]["large"].get("conv")),
+            at_least(part["native_share_of_arithmetic"]),
+            at_least(part["native_share_of_time"]),
+            *(share_of_peak(part["details"]["large"].get(kind)) for kind in ("linear", "conv", "attention")),
             part["best_peer"] or "-",
         ]
         for row in document["rows"]
@@ -81,13 +89,15 @@ def _inside_stretto(document: Mapping[str, Any]) -> str:
         "record and plan",
         "native arithmetic",
         "native time",
-        "large GEMMs",
-        "large convolutions",
+        "linear layers",
+        "convolutions",
+        "attention",
         "best peer",
     ]
     legend = (
         "Native time is the share of a whole call, Python included, that Stretto's kernels took.\n"
-        "Large operations: share of FMA peak by the arithmetic executed (by its plain definition)."
+        "Large operations give their share of the peak of the arithmetic that ran, by what it executed "
+        "(and by the plain definition)."
     )
     return f"{markdown(headers, lines)}\n\n{legend}"
 
@@ -105,7 +115,7 @@ def _inside_stretto_on_accelerator(document: Mapping[str, Any]) -> str:
         [
             label,
             f"{part['details']['compile_seconds']:.2f} s",
-            _at_least(part["native_share_of_arithmetic"]),
+            at_least(part["native_share_of_arithmetic"]),
             f"{part['details']['graph_replays']:.3g}",
             part["best_peer"] or "-",
         ]
@@ -117,6 +127,17 @@ def _inside_stretto_on_accelerator(document: Mapping[str, Any]) -> str:
     return f"{text}\n\n{left}".rstrip()
 
 
+def _error_bound(document: Mapping[str, Any], row: Mapping[str, Any], part: str) -> float:
+    """No class is stricter than a half model's own precision. On a CPU that is eager's error."""
+    eager = [
+        each["parts"][part]["error"]
+        for each in document["rows"]
+        if each["name"] in (BASELINE, "eager-channels-last") and not each["failure"]
+    ]
+    own = DTYPE_ERROR_BOUNDS[dtype_of(document)]
+    return max(ERROR_BOUNDS[row["precision"]], max(eager) if own and eager and on_cpu(document) else own)
+
+
 def _notes(document: Mapping[str, Any]) -> str:
     roles = [PART_ROLES[part] for part in document["flops"]]
     notes = [f"Pairs are {' / '.join(roles)}."] if len(roles) > 1 else []
@@ -126,13 +147,13 @@ def _notes(document: Mapping[str, Any]) -> str:
     if any(part["first_is_cached"] for row in document["rows"] for part in row["parts"].values()):
         notes.append("* Includes export or compilation time measured earlier, when the cache was filled.")
     for row in document["rows"]:
-        bound = max(ERROR_BOUNDS[row["precision"]], 0 if on_cpu(document) else FLOAT16_ERROR_BOUND)
         if any((part["details"] or {}).get("skipped_graphs") for part in row["parts"].values()):
             notes.append(f"{row['name']} ran without some or all of its CUDA graphs.")
         if row["failure"]:
             notes.append(f"{row['name']} failed, and does not count as beaten: {printable(row['failure'])}")
-        elif any(PART_ROLES[name] == "step" and part["error"] > bound for name, part in row["parts"].items()):
-            notes.append(f"{row['name']} errs more than the bound of its class, {bound:.1e}.")
+        for name, part in row["parts"].items():
+            if PART_ROLES[name] == "step" and part["error"] > (bound := _error_bound(document, row, name)):
+                notes.append(f"{row['name']} errs more than the bound of its class, {bound:.1e}.")
     return "\n".join(notes)
 
 

@@ -1,14 +1,13 @@
-"""One process of the benchmark: `python -m stretto.cli.bench.worker TASK JOB_JSON ANSWER_FILE`."""
+"""One process of the benchmark: `python -m stretto.cli.bench.worker TASK JOB ANSWER_FILE ARGUMENTS`."""
 
 import json
-import platform
-import re
 import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from stretto.cli.bench.engines import Call, Engine, engine_of
 from stretto.cli.bench.inputs import relative_error
 from stretto.cli.bench.job import Job
 from stretto.cli.bench.presets import Shape
+from stretto.cli.bench.rows import ROW_NAMED
 from stretto.cli.errors import UsageError, describe_missing, one_line
 from stretto.files import write_text
 
@@ -46,30 +46,25 @@ def reference(job: Job) -> dict[str, Any]:
     }
 
 
-def _cpu_name() -> str:
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()
-
-
-def machine(job: Job) -> dict[str, Any]:
+def describe_machine(job: Job) -> dict[str, Any]:
     import torch
+
+    from stretto.cli.bench import machine
 
     threads = job.threads or torch.get_num_threads()
     if job.on_cpu:
-        return describe_machine(threads)
+        machine.require(job.isa)
+        return machine.describe(threads)
     from stretto.cli.bench import accelerator
 
     name = accelerator.model_name(accelerator.find(job.device))
-    return {"cpu": _cpu_name(), "device": name, "isa": None, "threads": threads, "fma_peak_gflops": None}
-
-
-def describe_machine(threads: int) -> dict[str, Any]:
-    from stretto import _core
-
-    peak = max(_core.measure_fma_peak(threads) for _ in range(3))
-    return {"cpu": _cpu_name(), "isa": _core.isa(), "threads": threads, "fma_peak_gflops": peak}
+    return {
+        "cpu": machine.cpu_name(),
+        "device": name,
+        "isa": None,
+        "threads": threads,
+        "fma_peak_gflops": None,
+    }
 
 
 def export(job: Job) -> dict[str, Any]:
@@ -86,19 +81,30 @@ def _time(call: Call, most_calls: int) -> tuple[list[float], Any]:
     return seconds, output
 
 
-def _round_on_cpu(engine: Engine, call: Call) -> tuple[list[float], Any, int | None]:
+def _round_on_cpu(engine: Engine, call: Call) -> tuple[dict[str, Any], Any]:
+    from stretto.cli.bench import peaks
+
+    arithmetic = engine.arithmetic()
+    before = peaks.measure(arithmetic, engine.job.threads)
     engine.before_timed_calls()
     has_peak = memory.reset_peak()
-    return *_time(call, _ROUND_CALLS), memory.peak_bytes() if has_peak else None
+    seconds, output = _time(call, _ROUND_CALLS)
+    return {
+        "seconds": seconds,
+        "peak_bytes": memory.peak_bytes() if has_peak else None,
+        "arithmetic": arithmetic,
+        "peaks_gops": peaks.between(before, peaks.measure(arithmetic, engine.job.threads)),
+    }, output
 
 
-def _round_on_accelerator(engine: Engine, call: Call) -> tuple[list[float], Any, int | None]:
+def _round_on_accelerator(engine: Engine, call: Call) -> tuple[dict[str, Any], Any]:
     from stretto.cli.bench import accelerator
 
     device = accelerator.find(engine.job.device)
     has_peak = accelerator.warm_up(device, call)
     engine.before_timed_calls()
-    return *_time(call, accelerator.ROUND_CALLS), accelerator.peak_bytes(device) if has_peak else None
+    seconds, output = _time(call, accelerator.ROUND_CALLS)
+    return {"seconds": seconds, "peak_bytes": accelerator.peak_bytes(device) if has_peak else None}, output
 
 
 def _measure_part(engine: Engine) -> tuple[dict[str, Any], object]:
@@ -110,14 +116,12 @@ def _measure_part(engine: Engine) -> tuple[dict[str, Any], object]:
     error = relative_error(engine.to_array(output), expected)
     cold = engine.cold_seconds(first)
     del output
-    seconds, output, peak = (_round_on_cpu if engine.job.on_cpu else _round_on_accelerator)(engine, call)
-    sample = {
-        "peak_bytes": peak,
+    sample, output = (_round_on_cpu if engine.job.on_cpu else _round_on_accelerator)(engine, call)
+    sample |= {
         "first_seconds": cold,
         "first_is_cached": cold != first,
-        "seconds": seconds,
         "error": max(error, relative_error(engine.to_array(output), expected)),
-        "details": engine.details(len(seconds)),
+        "details": engine.details(len(sample["seconds"])),
     }
     return sample, call
 
@@ -130,17 +134,28 @@ def measure(job: Job) -> dict[str, Any]:
     return samples
 
 
-_TASKS = {"reference": reference, "machine": machine, "export": export, "measure": measure}
+_TASKS: dict[str, Callable[..., Any]] = {
+    "reference": reference,
+    "machine": describe_machine,
+    "export": export,
+    "measure": measure,
+}
 
 
-def main(task: str, job_json: str, answer_file: str) -> None:
+def find_task(task: str) -> Callable[..., Any]:
+    """A task of another benchmark is named as "module:function"."""
+    module, _, function = task.partition(":")
+    return getattr(import_module(module), function) if function else _TASKS[task]
+
+
+def main(task: str, job_json: str, answer_file: str, arguments_json: str = "{}") -> None:
     # An exception, unlike the signal's default action, removes half-written cache entries.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     fields = json.loads(job_json)
     fields |= {"parts": tuple(fields["parts"]), "shape": Shape(**fields["shape"])}
     answer: dict[str, Any]
     try:
-        answer = {"value": _TASKS[task](Job(**fields))}
+        answer = {"value": find_task(task)(Job(**fields), **json.loads(arguments_json))}
     except ModuleNotFoundError as error:
         answer = {"failure": describe_missing(error.name) if error.name else one_line(error)}
     except UsageError as error:
@@ -152,4 +167,7 @@ def main(task: str, job_json: str, answer_file: str) -> None:
 
 
 if __name__ == "__main__":
+    # diffusers and transformers import torchao if they can, and its memory would count against every row.
+    if ROW_NAMED[json.loads(sys.argv[2])["row_name"]].engine != "torchao":
+        sys.modules["torchao"] = None  # type: ignore[assignment]
     main(*sys.argv[1:])

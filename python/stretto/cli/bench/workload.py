@@ -1,7 +1,9 @@
 """The timed parts as PyTorch modules, with their cached weights and reference outputs."""
 
+import copy
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,6 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from accelerate import init_empty_weights
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -22,55 +23,57 @@ from stretto.cli.bench import accelerator
 from stretto.cli.bench.cache import Entry
 from stretto.cli.bench.inputs import make_inputs
 from stretto.cli.bench.job import Job
-from stretto.cli.bench.presets import PRESETS, Shape
+from stretto.cli.bench.presets import PRESETS, Part, Shape
 from stretto.cli.errors import CommandError
 
 _WEIGHTS = "weights.safetensors"
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _construct(definition: Part, depth: int | None) -> nn.Module:
+    library, _, name = definition.kind.partition(".")
+    kind, config = getattr(importlib.import_module(library), name), definition.config(depth)
+    model = kind(kind.config_class(**config)) if library == "transformers" else kind(**config)
+    if definition.equip:
+        definition.equip(model)
+    return model
 
 
 class Workload(nn.Module):
-    """A part as every engine takes it: tensors in, one tensor out. `model` is the library's own module."""
+    """A part as every engine takes it: tensors in, one tensor out. `model` is the library's own module.
 
-    def __init__(self, model: str, part: str, shape: Shape) -> None:
+    Its parameters start on the meta device.
+    """
+
+    def __init__(self, model: str, part: str, shape: Shape, dtype: str = "float32") -> None:
         super().__init__()
         definition = PRESETS[model].parts[part]
-        library, _, name = definition.kind.partition(".")
-        kind, config = getattr(importlib.import_module(library), name), definition.config(shape.depth)
-        self.model = kind(kind.config_class(**config)) if library == "transformers" else kind(**config)
-        if definition.equip:
-            definition.equip(self.model)
+        self.model = seeded.without_weights(
+            lambda: _construct(definition, shape.depth), getattr(torch, dtype)
+        )
+        seeded.tie_weights(self.model)
         self.call = definition.call
         self.names = tuple(make_inputs(model, part, shape))
-        self.eval()
+        self.eval().requires_grad_(False)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.call(self.model, **dict(zip(self.names, inputs, strict=True)))
 
 
-def _without_weights(model: str, part: str, shape: Shape) -> Workload:
-    with init_empty_weights(include_buffers=False):
-        module = Workload(model, part, shape)
-    seeded.tie_weights(module.model)
-    return module.requires_grad_(False)
+def tensors(model: str, part: str, shape: Shape, dtype: str = "float32") -> tuple[torch.Tensor, ...]:
+    """The arrays of `make_inputs`."""
+    return tuple(map(torch.from_numpy, make_inputs(model, part, shape, dtype=dtype).values()))
 
 
-def skeleton(model: str, part: str, shape: Shape) -> Workload:
-    """The part on the meta device."""
-    return _without_weights(model, part, shape).to("meta")
-
-
-def tensors(model: str, part: str, shape: Shape) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.from_numpy(array) for array in make_inputs(model, part, shape).values())
-
-
-def build(model: str, part: str, shape: Shape) -> Workload:
+def build(model: str, part: str, shape: Shape, dtype: str = "float32") -> Workload:
     """The part with seeded weights."""
-    module = _without_weights(model, part, shape)
-    needed, memory = sum(weight.nbytes for weight in module.parameters()), psutil.virtual_memory().total
+    module = Workload(model, part, shape, dtype)
+    # The reference is computed in float32, whatever the model's type.
+    needed, memory = 4 * sum(weight.numel() for weight in module.parameters()), psutil.virtual_memory().total
     if needed > memory:
         raise CommandError(
-            f"the weights of {model} take {needed / 1e9:.1f} GB and this machine has {memory / 1e9:.1f} GB"
-            + ("; lower --depth" if shape.depth else "")
+            f"the float32 weights of {model} take {needed / 1e9:.1f} GB and this machine has "
+            f"{memory / 1e9:.1f} GB" + ("; lower --depth" if shape.depth else "")
         )
     seeded.materialise(module.model)
     return module.requires_grad_(False)
@@ -80,12 +83,13 @@ def load_part(job: Job, part: str) -> Workload:
     """What `build` gives, by way of the cache."""
 
     def save(folder: Path) -> dict[str, Any]:
-        save_file(dict(build(job.model, part, job.shape).model.named_parameters()), folder / _WEIGHTS)
+        model = build(job.model, part, job.shape, job.dtype).model
+        save_file(dict(model.named_parameters()), folder / _WEIGHTS)
         return {}
 
     entry = Entry(job, f"weights-{part}-{job.shape.depth or 'full'}")
     entry.ensure(save)
-    module = _without_weights(job.model, part, job.shape)
+    module = Workload(job.model, part, job.shape, job.dtype)
     # Copies let the file's mapping go, which would count against an engine that converts its weights.
     weights = {name: tensor.clone() for name, tensor in load_file(entry.folder / _WEIGHTS).items()}
     module.model.load_state_dict(module.model.state_dict() | weights, assign=True)
@@ -94,25 +98,46 @@ def load_part(job: Job, part: str) -> Workload:
 
 
 def place_part(job: Job, part: str) -> Workload:
-    """The part on the job's device, in the job's dtype."""
+    """The part on the job's device."""
     module = load_part(job, part)
     if not job.on_cpu:
         device = accelerator.find(job.device)
-        module.to(getattr(torch, job.dtype)).to(device)
+        module.to(device)
         with devices.made_current(device):
             devices.synchronize(device)
     return module
 
 
+def convolutions(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)]
+
+
+def make_channels_last(module: nn.Module) -> None:
+    """Gives the convolutions new weights, and leaves the old ones to any twin."""
+    layer: Any
+    for layer in convolutions(module):
+        weight = layer.weight.to(memory_format=_CHANNELS_LAST[layer.weight.ndim])
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def twin(module: Workload) -> Workload:
+    """A copy that reads the same memory for its weights, until it converts them."""
+    shared = {id(each): nn.Parameter(each.data, requires_grad=False) for each in module.parameters()}
+    return copy.deepcopy(module, shared)
+
+
 def bind(
-    module: Callable[..., torch.Tensor], job: Job, part: str, dtype: torch.dtype | None = None
+    module: Callable[..., torch.Tensor], job: Job, part: str, dtype: str | None = None
 ) -> Callable[[], Any]:
     """A call of `module` on the part's inputs, without gradients as in a pipeline.
 
-    It gives an array on the CPU. On an accelerator it waits for the device, and leaves the tensor there.
+    `dtype` is the module's, if that is no longer the job's. The call gives an array on the CPU. On an
+    accelerator it waits for the device, and leaves the tensor there.
     """
-    dtype = dtype or getattr(torch, job.dtype)
-    inputs = [x.to(dtype) if x.is_floating_point() else x for x in tensors(job.model, part, job.shape)]
+    inputs = [
+        x.to(getattr(torch, dtype or job.dtype)) if x.is_floating_point() else x
+        for x in tensors(job.model, part, job.shape, job.dtype)
+    ]
 
     @torch.no_grad()
     def call() -> np.ndarray:
@@ -133,19 +158,28 @@ def bind(
     return call_and_wait
 
 
-def count_flops(model: str, part: str, shape: Shape) -> int:
-    """Operations in the part's convolutions and matrix products, by their plain definitions."""
-    module = skeleton(model, part, shape)
+def dry_run(model: str, part: str, shape: Shape, observer: AbstractContextManager[Any]) -> None:
+    """Calls the part under a PyTorch mode, without weights or arithmetic."""
+    module = Workload(model, part, shape).to("meta")
     inputs = [x.to("meta") for x in tensors(model, part, shape)]
     # transformers reads a mask's values unless it is fake.
     fake = FakeTensorMode(allow_non_fake_inputs=True)
-    with fake, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with fake, sdpa_kernel(SDPBackend.MATH), observer:
         module(*map(fake.from_tensor, inputs))
+
+
+def count_flops(model: str, part: str, shape: Shape) -> int:
+    """Operations in the part's convolutions and matrix products, by their plain definitions."""
+    counter = FlopCounterMode(display=False)
+    dry_run(model, part, shape, counter)
     return counter.get_total_flops()
 
 
 def write_reference(job: Job, part: str, folder: Path) -> dict[str, Any]:
-    """Always on the CPU, so that it shares no fault with an accelerator's libraries."""
+    """In float32, on the weights and inputs as the job's dtype rounds them.
+
+    Always on the CPU, so that it shares no fault with an accelerator's libraries.
+    """
     job = replace(job, device="cpu")
-    np.save(folder / "output.npy", bind(load_part(job, part), job, part)())
+    np.save(folder / "output.npy", bind(load_part(job, part).float(), job, part, "float32")())
     return {"flops": count_flops(job.model, part, job.shape)}

@@ -12,8 +12,9 @@ import stretto
 from stretto.attention import AttentionConfig
 from stretto.cli import seeded
 from stretto.cli.bench.attention import shapes
-from stretto.cli.bench.attention.timing import Run, duration, ratio
+from stretto.cli.bench.attention.timing import Run
 from stretto.cli.bench.table import markdown
+from stretto.cli.bench.turns import duration, ratio
 
 _CONFIG = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "text_dim": 4096}
 _QUICK_CONFIG = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 64, "text_dim": 16}

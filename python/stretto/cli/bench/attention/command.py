@@ -52,10 +52,10 @@ def _measure(options: Namespace) -> dict[str, Any]:
     import torch
 
     from stretto.cli.bench.attention.timing import Run
+    from stretto.cli.bench.machine import describe
     from stretto.cli.bench.schedule import progress
-    from stretto.cli.bench.worker import describe_machine
 
-    machine = describe_machine(torch.get_num_threads())
+    machine = describe(torch.get_num_threads())
     threads = machine.pop("threads")
     settings = Run(options.quick, threads, options.rounds, machine["fma_peak_gflops"] * 1e9)
     sections, failures = {}, {}

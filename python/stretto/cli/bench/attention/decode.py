@@ -12,8 +12,9 @@ from torch.nn import functional
 from stretto import _core, attention
 from stretto.attention.pages import Pages
 from stretto.calls import capsule
-from stretto.cli.bench.attention.timing import Run, duration, ratio
+from stretto.cli.bench.attention.timing import Run
 from stretto.cli.bench.table import markdown
+from stretto.cli.bench.turns import duration, ratio
 
 _BLOCK_SIZE = 16
 _CACHE_BYTES = 1 << 29  # at least, in fp32 and bf16: far more than a level 3 cache

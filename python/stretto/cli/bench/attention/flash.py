@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from stretto import attention
 from stretto.cli.bench.attention import shapes
-from stretto.cli.bench.attention.timing import Run, duration, ratio
+from stretto.cli.bench.attention.timing import Run
 from stretto.cli.bench.table import markdown
+from stretto.cli.bench.turns import duration, ratio
 
 
 def _row(run: Run, shape: shapes.Shape) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import torch
 
 from stretto import _core, attention
 from stretto.cli.bench.attention import shapes
-from stretto.cli.bench.attention.timing import Run, duration, ratio
+from stretto.cli.bench.attention.timing import Run
 from stretto.cli.bench.table import markdown
+from stretto.cli.bench.turns import duration, ratio
 
 # Real keys share large offsets in some channels, which would use up the 8 bits if they were not removed.
 _KEY_OFFSET = 5.0

@@ -11,8 +11,9 @@ from torch import Tensor
 from stretto import attention
 from stretto.attention import selection, tiles
 from stretto.cli.bench.attention import shapes
-from stretto.cli.bench.attention.timing import Run, duration, ratio
+from stretto.cli.bench.attention.timing import Run
 from stretto.cli.bench.table import markdown
+from stretto.cli.bench.turns import duration, ratio
 
 _SPARSITY = 0.9
 _THRESHOLD = 0.15  # keeps about as much

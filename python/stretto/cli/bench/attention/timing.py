@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from statistics import median
 
 # A shorter call is repeated for this long in each round.
 _SAMPLE_SECONDS = 0.1
@@ -40,14 +39,3 @@ def _time(call: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats):
         call()
     return (time.perf_counter() - start) / repeats
-
-
-def ratio(slow: Sequence[float], fast: Sequence[float]) -> float:
-    """The median of the rounds' own ratios."""
-    return median(a / b for a, b in zip(slow, fast, strict=True))
-
-
-def duration(seconds: Sequence[float]) -> str:
-    """The median, for a table."""
-    middle = median(seconds)
-    return f"{middle:.2f} s" if middle >= 1 else f"{middle * 1e3:#.3g}".rstrip(".") + " ms"

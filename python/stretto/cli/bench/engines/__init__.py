@@ -33,6 +33,10 @@ class Engine(ABC):
     def start(self) -> Call:
         """Does what the engine needs before its first call. Timed as part of the first result."""
 
+    @abstractmethod
+    def arithmetic(self) -> dict[str, float]:
+        """The share of its products in each arithmetic of `peaks`. Asked after the first call."""
+
     def cold_seconds(self, seconds: float) -> float:
         """Given this process's time for `start` and the first call, that time with an empty cache."""
         return seconds

@@ -1,4 +1,4 @@
-"""`torch.compile` with frozen weights, channels-last layout, static shapes and, on a GPU, CUDA graphs."""
+"""`torch.compile` with frozen weights, channels-last and static shapes: autotuned, or on CUDA graphs."""
 
 import os
 import re
@@ -6,10 +6,19 @@ from typing import Any
 
 import torch
 
-from stretto.cli.bench import accelerator, workload
+from stretto.cli.bench import accelerator, isa, workload
 from stretto.cli.bench.cache import Entry
-from stretto.cli.bench.engines import Call
+from stretto.cli.bench.engines import Call, rewrites
 from stretto.cli.bench.engines.eager import Eager
+from stretto.cli.bench.rows import PACKAGES
+
+
+def _hide_amx() -> None:
+    """Inductor takes ATEN_CPU_CAPABILITY=avx512 to include AMX."""
+    from torch._inductor import cpu_vec_isa
+
+    known = cpu_vec_isa.supported_vec_isa_list
+    known[:] = [each for each in known if not isinstance(each, cpu_vec_isa.VecAMX)]
 
 
 class Inductor(Eager):
@@ -18,7 +27,8 @@ class Inductor(Eager):
         target = f"{job.isa}-{job.threads}"
         if not job.on_cpu:
             target = re.sub(r"\W+", "-", accelerator.model_name(accelerator.find(job.device)))
-        return Entry(job, f"{job.row_name}-{self.part}-{job.shape.label}-{target}-{kind}")
+        name = f"{job.row_name}-{self.part}-{job.shape.label}-{target}-{kind}"
+        return Entry(job, name, PACKAGES[job.row.engine])
 
     def start(self) -> Call:
         from torch._inductor import config
@@ -27,8 +37,11 @@ class Inductor(Eager):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._entry("kernels").folder)
         config.freezing = True
         config.freezing_discard_parameters = True
+        if self.job.isa != isa.NATIVE:
+            _hide_amx()
+        rewrites.apply(self.module.model)
         self.convert()
-        mode = None if self.job.on_cpu else "reduce-overhead"
+        mode = "max-autotune" if self.job.on_cpu else "reduce-overhead"
         compiled = torch.compile(self.module, fullgraph=True, dynamic=False, mode=mode)
         return workload.bind(compiled, self.job, self.part, self.dtype)
 

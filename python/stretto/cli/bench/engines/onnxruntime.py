@@ -78,8 +78,10 @@ def _convert(job: Job, part: str, folder: Path) -> dict[str, Any]:
     import torch
 
     from stretto.cli.bench import workload
+    from stretto.cli.bench.engines import rewrites
 
-    module = workload.load_part(job, part)
+    module = workload.load_part(job, part).float()  # its CPU provider has no half products
+    rewrites.apply(module.model)
     started = time.perf_counter()
     with (
         mock.patch("torch.nn.functional.scaled_dot_product_attention", _fused_attention),
@@ -136,8 +138,11 @@ class OnnxRuntime(Engine):
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         path = _entry(job, self.part, job.row.precision == "int8").folder / "model.onnx"
         session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        inputs = make_inputs(job.model, self.part, job.shape)
+        inputs = make_inputs(job.model, self.part, job.shape, dtype=job.dtype)
         return lambda: session.run(None, inputs)[0]
+
+    def arithmetic(self) -> dict[str, float]:
+        return {"int8" if self.job.row.precision == "int8" else "float32": 1.0}
 
 
 ENGINE = OnnxRuntime

@@ -1,4 +1,4 @@
-"""OpenVINO with static shapes and the latency hint: at f32, at bf16, and quantised to int8 by NNCF."""
+"""OpenVINO with static shapes and the latency hint: at the model's precision, at bf16, and as NNCF's int8."""
 
 import sys
 import time
@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stretto.cli.bench import isa
 from stretto.cli.bench.cache import Entry
 from stretto.cli.bench.engines import Call, Engine
 from stretto.cli.bench.engines.saturation import needs_seven_bit_weights, weight_type
@@ -23,6 +24,11 @@ import openvino as ov  # noqa: E402
 _TRACE_SIZE = 64
 _CALIBRATION_SIZE = 256
 _CALIBRATION_SEEDS = (1, 2)
+# Each half type's name among a device's capabilities, and as a precision hint.
+_HALVES = {"bfloat16": ("BF16", "bf16"), "float16": ("FP16", "f16")}
+# OpenVINO's marks for a node that stays in f32, and for the conversion of a stored weight.
+_PRECISE = "precise_0"
+_STORED_NARROW = "decompression_0"
 
 
 def _at_most(job: Job, side: int) -> Shape:
@@ -38,21 +44,59 @@ def _entry(job: Job, part: str, quantised: bool) -> Entry:
     return Entry(job, name, PACKAGES["openvino"])
 
 
+def _keep_angles_precise(model: Any) -> None:
+    """A timestep's angles run to hundreds of radians. In bf16 they would multiply a step's error by ten."""
+    pending = [node for node in model.get_ops() if node.get_type_name() in ("Sin", "Cos")]
+    while pending:
+        node = pending.pop()
+        if _PRECISE not in node.get_rt_info() and node.get_type_name() != "ShapeOf":
+            node.get_rt_info()[_PRECISE] = ""
+            pending += [each.get_node() for each in node.input_values()]
+
+
+def _store_weights_as(model: Any, dtype: str) -> None:
+    """Narrows the matrices that lose nothing by it. `compress_to_fp16` would also round the frequencies."""
+    import torch
+
+    for node in model.get_ops():
+        if (
+            node.get_type_name() != "Constant"
+            or node.get_element_type() != ov.Type.f32
+            or len(node.shape) < 2
+        ):
+            continue
+        wide = torch.tensor(node.data)
+        if torch.equal((half := wide.to(getattr(torch, dtype))).float(), wide):
+            stored = ov.Tensor(getattr(ov.Type, _HALVES[dtype][1]), node.shape)
+            stored.data.view("int16")[:] = half.view(torch.int16).numpy()
+            widened = ov.opset13.convert(ov.op.Constant(stored), ov.Type.f32)
+            widened.get_rt_info()[_STORED_NARROW] = ""
+            node.output(0).replace(widened.output(0))
+
+
 def _convert(job: Job, part: str, folder: Path) -> dict[str, Any]:
     import torch
 
     from stretto.cli.bench import workload
+    from stretto.cli.bench.engines import rewrites
 
-    module = workload.load_part(job, part)
+    module = workload.load_part(job, part).float()  # the hint decides the precision that runs
+    rewrites.apply(module.model)
     started = time.perf_counter()
     example = workload.tensors(job.model, part, _at_most(job, _TRACE_SIZE))
     fixed = None if PRESETS[job.model].trace_is_resizable else [list(x.shape) for x in example]
     try:
-        model = ov.convert_model(module, example_input=example, input=fixed)
+        # A check would trace again, and find another graph wherever the model has since cached a table.
+        with torch.no_grad():
+            traced = torch.jit.trace(module, example, check_trace=False, strict=False)
+        model = ov.convert_model(traced, example_input=example, input=fixed)
     except RuntimeError:
         # OpenVINO's other documented way in, for what TorchScript cannot trace.
         started = time.perf_counter()
         model = ov.convert_model(torch.export.export(module, example))
+    _keep_angles_precise(model)
+    if job.dtype in _HALVES:
+        _store_weights_as(model, job.dtype)
     ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
     return {"seconds": time.perf_counter() - started}
 
@@ -84,6 +128,15 @@ def _quantise(job: Job, part: str, folder: Path) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - started}
 
 
+def _precision_hint(job: Job, core: Any) -> str:
+    """The model's own type if the CPU has its products. The capabilities overlook `--isa`."""
+    if job.row.dtype:
+        return _HALVES[job.row.dtype][1]
+    capability, hint = _HALVES.get(job.dtype, ("FP32", "f32"))
+    usable = job.isa == isa.NATIVE and capability in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return hint if usable else "f32"
+
+
 class OpenVino(Engine):
     @classmethod
     def export(cls, job: Job, part: str) -> list[dict[str, Any]]:
@@ -102,18 +155,25 @@ class OpenVino(Engine):
         }
         # In the int8 row OpenVINO chooses for the unquantised layers: bf16 where the CPU has it. That choice
         # overlooks the limit on instructions, and then fails.
-        if job.row.precision != "int8" or job.isa != "native":
-            settings["INFERENCE_PRECISION_HINT"] = "bf16" if job.row.precision == "fast" else "f32"
+        if job.row.precision != "int8" or job.isa != isa.NATIVE:
+            settings["INFERENCE_PRECISION_HINT"] = _precision_hint(job, core)
         model = _read(job, self.part, job.row.precision == "int8")
         self._compiled = core.compile_model(model, "CPU", settings)
         request = self._compiled.create_infer_request()
-        inputs = list(make_inputs(job.model, self.part, job.shape).values())
+        inputs = list(make_inputs(job.model, self.part, job.shape, dtype=job.dtype).values())
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+    def _precision(self) -> str:
+        return str(self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
+
+    def arithmetic(self) -> dict[str, float]:
+        floats = "bf16" if self._precision() == "bf16" else "float32"
+        return {"int8" if self.job.row.precision == "int8" else floats: 1.0}
 
     def details(self, calls: int) -> dict[str, Any]:
         return {
             "threads": self._compiled.get_property("INFERENCE_NUM_THREADS"),
-            "precision": self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(),
+            "precision": self._precision(),
         }
 
 

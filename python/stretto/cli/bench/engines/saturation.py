@@ -8,7 +8,7 @@ from stretto.cli.bench.job import Job
 
 
 def needs_seven_bit_weights(job: Job) -> bool:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits. Both peers document 7-bit weights for it."""
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits. The peers document 7-bit weights for it."""
     if job.isa == "avx2":
         return True
     with suppress(OSError):
@@ -20,5 +20,5 @@ def needs_seven_bit_weights(job: Job) -> bool:
 def weight_type(job: Job, quantised: bool) -> str:
     """For the names of cache entries."""
     if not quantised:
-        return "f32"
+        return "float"
     return "int7" if needs_seven_bit_weights(job) else "int8"

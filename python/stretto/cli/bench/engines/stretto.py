@@ -1,7 +1,6 @@
 """`stretto.compile` on the model as diffusers builds it."""
 
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +10,7 @@ import stretto
 from stretto.cli.bench import workload
 from stretto.cli.bench.engines import Call, Engine
 from stretto.cli.bench.job import Job
-
-_SUMMED = ("calls", "seconds", "flops", "executed_flops", "tasks")
-
-
-def totals(operations: Iterable[Any]) -> dict[tuple[str, str, bool], dict[str, float]]:
-    """A report's operations, summed by name, detail and whether they are native."""
-    summed: dict[tuple[str, str, bool], dict[str, float]] = {}
-    for operation in operations:
-        key = (operation.name, operation.detail, operation.native)
-        total = summed.setdefault(key, dict.fromkeys(_SUMMED, 0.0))
-        for field in _SUMMED:
-            total[field] += getattr(operation, field)
-    return summed
-
-
-def mean_since(
-    before: dict[Any, dict[str, float]], operations: Iterable[Any], calls: int
-) -> list[dict[str, Any]]:
-    """Each operation's figures for one of the `calls` calls since the totals `before`, slowest first."""
-    means = [
-        {"name": key[0], "detail": key[1], "native": key[2]}
-        | {field: (total[field] - before.get(key, {}).get(field, 0.0)) / calls for field in _SUMMED}
-        for key, total in totals(operations).items()
-    ]
-    return sorted((mean for mean in means if mean["calls"]), key=lambda mean: -mean["seconds"])
+from stretto.cli.bench.operations import flops_by_arithmetic, mean_since, totals
 
 
 class Stretto(Engine):
@@ -48,6 +23,10 @@ class Stretto(Engine):
         stretto.compile(self.module.model, precision=self.job.row.precision, freeze=self.job.row.freeze)
         self._call = workload.bind(self.module, self.job, self.part)
         return self._call
+
+    def arithmetic(self) -> dict[str, float]:
+        flops = flops_by_arithmetic(map(vars, stretto.explain(self.module.model).operations))
+        return {name: count / sum(flops.values()) for name, count in flops.items()}
 
     def before_timed_calls(self) -> None:
         self._before = totals(stretto.explain(self.module.model).operations)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from stretto.cli.bench.ep import hosts, peers
 from stretto.cli.bench.ep.job import MOST_LOW_LATENCY_TOKENS, Job
-from stretto.cli.bench.worker import describe_machine
+from stretto.cli.bench.machine import describe
 from stretto.ep import Buffer
 
 Calls = dict[str, Callable[[], Any]]
@@ -147,7 +147,7 @@ def main(folder: str, rank: str | None = None) -> None:
     with torch.inference_mode():
         results = [_measure(job, tokens, buffer, transports) for tokens in job.tokens]
     if buffer.rank == 0:
-        document = {"machine": describe_machine(1), "packages": versions, "results": results}
+        document = {"machine": describe(1), "packages": versions, "results": results}
         Path(folder, "result.json").write_text(json.dumps(document))
     buffer.destroy()
     dist.destroy_process_group()

@@ -92,8 +92,8 @@ _DC_AE = Part(
 )
 
 PRESETS = {
-    "qwen3": Preset({"text_encoder": _QWEN3}, Shape(batch=2, depth=4), 36),
-    "dc-ae": Preset({"vae": _DC_AE}, Shape(384, 384), size_multiple=32),
+    "qwen3": Preset({"text_encoder": _QWEN3}, Shape(batch=2, depth=4), 36, dtype="bfloat16"),
+    "dc-ae": Preset({"vae": _DC_AE}, Shape(384, 384), size_multiple=32, dtype="bfloat16"),
     "sd-vae": _image_vae("diffusers.AutoencoderKL", _SD15.vae, 384),
     "tiny-vae": _image_vae("diffusers.AutoencoderTiny", {}, 1024),
     "svd-vae": Preset({"vae": _SVD_VAE}, Shape(192, 128, frames=4), size_multiple=PIXELS_PER_LATENT),

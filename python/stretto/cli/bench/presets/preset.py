@@ -70,3 +70,4 @@ class Preset:
     size_multiple: int = 16
     is_causal: bool = False  # its frames come in fours, after the first
     trace_is_resizable: bool = False  # a trace at one size holds at every other
+    dtype: str = "float32"  # in which it is loaded by default

@@ -236,15 +236,18 @@ _WAN_5B = Part(
     _wan_5b_inputs,
 )
 
+
+def _bfloat16(part: Part, shape: Shape, full_depth: int, **settings: Any) -> Preset:
+    return Preset({"transformer": part}, shape, full_depth, dtype="bfloat16", **settings)
+
+
 PRESETS = {
-    "klein": Preset({"transformer": _KLEIN}, Shape(512, 512, depth=1), 5),
-    "z-image": Preset({"transformer": _Z_IMAGE}, Shape(512, 512, depth=2), 30),
-    "qwen-image": Preset({"transformer": _QWEN_IMAGE}, Shape(768, 768, depth=2), 60),
-    "sana": Preset({"transformer": _SANA}, Shape(1024, 1024, batch=2, depth=3), 20, size_multiple=32),
-    "wan-5b": Preset(
-        {"transformer": _WAN_5B}, Shape(832, 480, frames=17, depth=2), 30, size_multiple=32, is_causal=True
-    ),
-    "sd35": Preset({"transformer": _SD35}, Shape(1024, 1024, depth=2), 24),
+    "klein": _bfloat16(_KLEIN, Shape(512, 512, depth=1), 5),
+    "z-image": _bfloat16(_Z_IMAGE, Shape(512, 512, depth=2), 30),
+    "qwen-image": _bfloat16(_QWEN_IMAGE, Shape(768, 768, depth=2), 60),
+    "sana": _bfloat16(_SANA, Shape(1024, 1024, batch=2, depth=3), 20, size_multiple=32),
+    "wan-5b": _bfloat16(_WAN_5B, Shape(832, 480, frames=17, depth=2), 30, size_multiple=32, is_causal=True),
+    "sd35": _bfloat16(_SD35, Shape(1024, 1024, depth=2), 24),
     "pixart": Preset({"transformer": _PIXART}, Shape(1024, 1024, batch=2, depth=2), 28),
     "sd3": Preset({"transformer": _SD3}, Shape(1024, 1024, depth=3), 24),
     "flux": Preset({"transformer": _FLUX}, Shape(512, 512, depth=1), 19),
