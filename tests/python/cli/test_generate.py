@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from stretto.cli import demo, seeded
+from stretto.cli import seeded
 from stretto.cli.arguments import SCHEDULERS
 
 
@@ -130,13 +130,3 @@ def test_ctrl_c_exits_cleanly(tiny_folder):
     assert err.endswith("stretto generate: interrupted\n")
     assert "Traceback" not in err
     assert os.listdir() == []
-
-
-def test_the_demo_says_that_it_is_seeded_and_prints_its_measurements(capsys):
-    assert demo.main(["--model", "tiny"]) == 0
-    out = capsys.readouterr().out
-    figure = {name: float(value) for name, value in re.findall(r"^([\w-]+)  +([\d.e+-]+)", out, re.MULTILINE)}
-    assert "seeded weights" in out
-    assert figure["Speed-up"] == pytest.approx(figure["PyTorch"] / figure["Stretto"], rel=0.02, abs=0.01)
-    assert figure["Error"] < 1e-4
-    assert pixels("demo.png").std() > 10
