@@ -27,6 +27,9 @@ void move_rotaries(Graph& graph, int backend);
 /// that sees no key then gives zeros, as in PyTorch's attention, and not NaN.
 void find_attention(Graph& graph, int backend);
 
+/// Attention reads keys and values whose heads were repeated for a group of queries as they were before.
+void share_key_heads(Graph& graph, int backend);
+
 /// layer(x, w) + up(down(x)) * s, with any number of such adapters, becomes layer(x, w + s * up * down) where
 /// that is less work. The sum of the weights is made on every call, so it is never stale. Otherwise a linear
 /// layer takes the adapters as its second product.

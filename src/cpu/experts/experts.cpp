@@ -41,7 +41,9 @@ class Round {
         pairs_(pairs),
         hidden_{0, experts.down.layout.shape[1]},
         inner_{0, experts.down.layout.shape[2]},
-        inner_values_(workspace_.reserve(std::ssize(pairs) * odd_lines(inner_.count))),
+        inner_dtype_(own_precision(experts.down) == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat32),
+        inner_pitch_(2 * odd_lines(ceil_div(inner_.count, 2))),
+        inner_values_(workspace_.reserve(std::ssize(pairs) * inner_pitch_)),
         results_(workspace_.reserve(std::ssize(pairs) * odd_lines(hidden_.count))),
         expand_({.weights = {{0, experts.gate_up.layout, inner_},
                              {0, experts.gate_up.layout, {inner_.count, inner_.count}}},
@@ -51,7 +53,7 @@ class Round {
                 target, workspace_),
         contract_({.weights = {{1, experts.down.layout, hidden_}},
                    .segments = segments,
-                   .in_place = std::pair(DType::kFloat32, odd_lines(inner_.count)),
+                   .in_place = std::pair(inner_dtype_, inner_pitch_),
                    .dtype = own_precision(experts.down)},
                   target, workspace_) {}
 
@@ -85,10 +87,12 @@ class Round {
     }
 
     void write(int /*thread*/, const Patch& patch, const Block& sums, const Tile& twin) const override {
-      const Block to = round_.inner_at(launch_, patch.part.rows, patch.cols);
-      round_.micro_.map(round_.experts_.activation, &twin, to);
-      const Tile factors[] = {{to.data, to.pitch, false}, {sums.data, sums.pitch, false}};
-      round_.micro_.map(Scalar::kMul, factors, to);
+      const Block gate{const_cast<float*>(twin.data), twin.pitch, sums.rows, sums.cols};
+      round_.micro_.map(round_.experts_.activation, &twin, gate);
+      const Tile factors[] = {twin, {sums.data, sums.pitch, false}};
+      round_.micro_.map(Scalar::kMul, factors, sums);
+      round_.micro_.store(sums, round_.inner_dtype_, round_.inner_at(launch_, patch.part.rows, patch.cols),
+                          round_.inner_pitch_);
     }
 
    private:
@@ -102,8 +106,7 @@ class Round {
 
     [[nodiscard]] Source read(const Segment& part, int64_t /*plane*/, Range channels,
                               const Block& /*scratch*/) const override {
-      const Block rows = round_.inner_at(launch_, part.rows, channels);
-      return {rows.data, DType::kFloat32, rows.pitch, 1};
+      return {round_.inner_at(launch_, part.rows, channels), round_.inner_dtype_, round_.inner_pitch_, 1};
     }
 
     void write(int /*thread*/, const Patch& patch, const Block& sums, const Tile& /*twin*/) const override {
@@ -126,10 +129,8 @@ class Round {
     return weights.layout.dtype == x_.layout.dtype ? x_.layout.dtype : DType::kFloat32;
   }
 
-  [[nodiscard]] Block inner_at(const Launch& launch, Range rows, Range channels) const {
-    const int64_t pitch = odd_lines(inner_.count);
-    return {inner_values_.in(launch) + rows.begin * pitch + channels.begin, pitch, rows.count,
-            channels.count};
+  [[nodiscard]] void* inner_at(const Launch& launch, Range rows, Range channels) const {
+    return advance(inner_values_.in<void>(launch), inner_dtype_, rows.begin * inner_pitch_ + channels.begin);
   }
 
   [[nodiscard]] float* result_at(const Launch& launch, int64_t row, Range channels) const {
@@ -150,6 +151,9 @@ class Round {
   std::span<const Pair> pairs_;
   Range hidden_;
   Range inner_;
+  /// bfloat16 is rounded for every expert, so that how busy one is hardly moves a token's result.
+  DType inner_dtype_;
+  int64_t inner_pitch_;
   Workspace workspace_;
   Scratch inner_values_;
   Scratch results_;

@@ -61,7 +61,7 @@ class Ends {
   /// Gives contiguous rows: where they lie, or in `scratch`, which has their shape.
   [[nodiscard]] virtual Source read(const Segment& part, int64_t plane, Range channels,
                                     const Block& scratch) const = 0;
-  /// Takes finished sums, which it may overwrite. `twin` has those of the first weights, if there are twins.
+  /// Takes finished sums. `twin` has those of the first weights, if there are twins. It may overwrite both.
   virtual void write(int thread, const Patch& patch, const Block& sums, const Tile& twin) const = 0;
   /// The memory that write() will touch.
   [[nodiscard]] virtual std::array<Region, 2> footprints(const Patch& /*patch*/) const { return {}; }

@@ -134,6 +134,23 @@ TEST(Formulas, ARotaryEmbeddingJoinsTheNormsBeforeIt) {
   });
 }
 
+TEST(Formulas, RepeatedKeyHeadsAreNotCopied) {
+  for (const bool interleaved : {true, false}) {
+    Model m;
+    const auto repeated = [&] {
+      const ValueId heads =
+          m.reshape(m.input({2, 2, 9, 8}), interleaved ? Dims{2, 2, 1, 9, 8} : Dims{2, 1, 2, 9, 8});
+      return m.reshape(m.expand(heads, interleaved ? Dims{2, 2, 3, 9, 8} : Dims{2, 3, 2, 9, 8}),
+                       {2, 6, 9, 8});
+    };
+    const ValueId queries = m.input({2, 6, 20, 8});
+    const ValueId keys = repeated();
+    m.output(m.attention({queries, keys, repeated()}), {0, 2, 1, 3});
+    m.check();
+    EXPECT_EQ(std::ranges::count(step_names(Plan(m.graph, {})), "copy"), interleaved ? 0 : 2);
+  }
+}
+
 TEST(Formulas, AttentionWrittenOut) {
   enum class Flaw : uint8_t { kNone, kWeightsReturned, kRegroupedRows, kScaledMask, kRounded };
   for (const Flaw flaw :
