@@ -7,13 +7,25 @@
 namespace stretto {
 namespace {
 
+/// Whether the node is a product or a norm, or a pointwise node that may become the epilogue of one.
+bool ends_in_epilogue(const Graph& graph, const Uses& uses, const Node& node, int backend) {
+  const auto is_product = [&](ValueId id) {
+    const int at = uses.private_producer(id);
+    return at != Uses::kNone && takes_epilogue(graph.nodes[at].op) && graph.nodes[at].backend == backend &&
+           graph.shape(id) == graph.shape(node.output());
+  };
+  return node.backend == backend &&
+         (takes_epilogue(node.op) ||
+          (node.op == Op::kPointwise && std::ranges::any_of(node.inputs, is_product)));
+}
+
 /// The views between a product and `id`, the last one first; empty if there is no such private chain.
 std::vector<Node> views_of_product(const Graph& graph, const Uses& uses, ValueId id, int backend) {
   std::vector<Node> views;
   for (int at = uses.private_producer(id); at != Uses::kNone; at = uses.private_producer(id)) {
     const Node& node = graph.nodes[at];
     if (!is_invertible_view(node)) {
-      if (node.backend == backend && takes_epilogue(node.op)) return views;
+      if (ends_in_epilogue(graph, uses, node, backend)) return views;
       break;
     }
     views.push_back(node);

@@ -151,6 +151,17 @@ TEST(Formulas, RepeatedKeyHeadsAreNotCopied) {
   }
 }
 
+TEST(Formulas, AResidualJoinsANormThatAlreadyHasAnEpilogueAcrossAPermutation) {
+  Model m;
+  const ValueId x = m.input({1, 5, 7, 24});
+  const ValueId norm =
+      m.add({.op = Op::kRmsNorm, .inputs = {x}, .attributes = {{"eps", 1e-6}, {"floor", 0.0}}}, m.shape(x));
+  const ValueId image = m.permute(m.map(Scalar::kMul, {norm, m.input({24})}), {0, 3, 1, 2});
+  m.output(m.map(Scalar::kAdd, {image, m.input(m.shape(image), {.order = kChannelsLast})}), kChannelsLast);
+  m.check();
+  EXPECT_EQ(step_names(Plan(m.graph, {})), std::vector<std::string>{"rms_norm"});
+}
+
 TEST(Formulas, AttentionWrittenOut) {
   enum class Flaw : uint8_t { kNone, kWeightsReturned, kRegroupedRows, kScaledMask, kRounded };
   for (const Flaw flaw :
