@@ -26,9 +26,8 @@ _CALIBRATION_SIZE = 256
 _CALIBRATION_SEEDS = (1, 2)
 # Each half type's name among a device's capabilities, and as a precision hint.
 _HALVES = {"bfloat16": ("BF16", "bf16"), "float16": ("FP16", "f16")}
-# OpenVINO's marks for a node that stays in f32, and for the conversion of a stored weight.
+# OpenVINO's mark for a node that stays in f32.
 _PRECISE = "precise_0"
-_STORED_NARROW = "decompression_0"
 
 
 def _at_most(job: Job, side: int) -> Shape:
@@ -54,24 +53,16 @@ def _keep_angles_precise(model: Any) -> None:
             pending += [each.get_node() for each in node.input_values()]
 
 
-def _store_weights_as(model: Any, dtype: str) -> None:
-    """Narrows the matrices that lose nothing by it. `compress_to_fp16` would also round the frequencies."""
+def _traced(module: Any, example: Any, dtype: str) -> Any:
+    """In float32, since the hint decides what runs. A half model's linear layers and embeddings stay half."""
     import torch
+    from openvino.frontend.pytorch.patch_model import __make_16bit_traceable
 
-    for node in model.get_ops():
-        if (
-            node.get_type_name() != "Constant"
-            or node.get_element_type() != ov.Type.f32
-            or len(node.shape) < 2
-        ):
-            continue
-        wide = torch.tensor(node.data)
-        if torch.equal((half := wide.to(getattr(torch, dtype))).float(), wide):
-            stored = ov.Tensor(getattr(ov.Type, _HALVES[dtype][1]), node.shape)
-            stored.data.view("int16")[:] = half.view(torch.int16).numpy()
-            widened = ov.opset13.convert(ov.op.Constant(stored), ov.Type.f32)
-            widened.get_rt_info()[_STORED_NARROW] = ""
-            node.output(0).replace(widened.output(0))
+    if dtype in _HALVES:
+        __make_16bit_traceable(module)
+    # A check would trace again, and find another graph wherever the model has since cached a table.
+    with torch.no_grad():
+        return torch.jit.trace(module, example, check_trace=False, strict=False)
 
 
 def _convert(job: Job, part: str, folder: Path) -> dict[str, Any]:
@@ -80,23 +71,23 @@ def _convert(job: Job, part: str, folder: Path) -> dict[str, Any]:
     from stretto.cli.bench import workload
     from stretto.cli.bench.engines import rewrites
 
-    module = workload.load_part(job, part).float()  # the hint decides the precision that runs
-    rewrites.apply(module.model)
+    def load() -> Any:
+        module = workload.load_part(job, part)
+        rewrites.apply(module.model)
+        return module
+
+    module = load()
     started = time.perf_counter()
     example = workload.tensors(job.model, part, _at_most(job, _TRACE_SIZE))
     fixed = None if PRESETS[job.model].trace_is_resizable else [list(x.shape) for x in example]
     try:
-        # A check would trace again, and find another graph wherever the model has since cached a table.
-        with torch.no_grad():
-            traced = torch.jit.trace(module, example, check_trace=False, strict=False)
-        model = ov.convert_model(traced, example_input=example, input=fixed)
-    except RuntimeError:
+        model = ov.convert_model(_traced(module, example, job.dtype), example_input=example, input=fixed)
+    except (RuntimeError, IndexError):
         # OpenVINO's other documented way in, for what TorchScript cannot trace.
+        module = load().float()
         started = time.perf_counter()
         model = ov.convert_model(torch.export.export(module, example))
     _keep_angles_precise(model)
-    if job.dtype in _HALVES:
-        _store_weights_as(model, job.dtype)
     ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
     return {"seconds": time.perf_counter() - started}
 

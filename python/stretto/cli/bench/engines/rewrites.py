@@ -85,7 +85,20 @@ def _z_image(model: Any) -> None:
             layer.processor = _ZImageAttention()
 
 
+def _qwen3(model: Any) -> None:
+    """In a TorchScript trace a length is a tensor, which transformers mistakes for a list of positions."""
+    from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+    def mask(**settings: Any) -> Any:
+        if isinstance(length := settings.get("q_length"), Tensor):
+            settings["q_length"] = int(length)
+        return sdpa_mask(**settings)
+
+    AttentionMaskInterface.register("sdpa", mask)
+
+
 _REWRITES: dict[str, Callable[[Any], None]] = {
+    "Qwen3Model": _qwen3,
     "QwenImageTransformer2DModel": _qwen_image,
     "ZImageTransformer2DModel": _z_image,
 }

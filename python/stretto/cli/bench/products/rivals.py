@@ -61,7 +61,8 @@ class Layer(nn.Module):
 def _apply(product: Product, weight: Any, bias: Any, *inputs: Any) -> Tensor:
     if product.kind == "attention":
         grouped = product.x[1] != product.weight[1]
-        query, key, value, mask = (*inputs, None)[:4]
+        query, key, value = inputs[:3]
+        mask = inputs[3] if product.mask else None
         return functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
     if product.kind == "linear":
         return functional.linear(inputs[0], weight, bias)
