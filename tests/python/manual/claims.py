@@ -34,7 +34,7 @@ def check(block, program):
 
 
 @_after("README.md", "stretto.compile(")
-@_after("docs/precision.md", "stretto.compile(")
+@_after("docs/precision.md", 'precision="fast"')
 @_after("docs/torch-compile.md", "torch.compile(")
 @_after("docs/stable-fast.md", "CompilationConfig")
 def _the_pipeline_ran_natively(program):

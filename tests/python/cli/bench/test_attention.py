@@ -6,6 +6,7 @@ import torch
 
 import attention_reference as reference
 from stretto.attention import tiles
+from stretto.cli.bench import turns
 from stretto.cli.bench.attention import command as bench
 from stretto.cli.bench.attention import flash, shapes, sparse, timing
 
@@ -54,7 +55,7 @@ def test_rivals_take_turns_and_a_ratio_is_the_median_of_the_rounds():
     order = []
     seconds = timing.Run(True, 1, 3, 1.0).interleaved({name: lambda n=name: order.append(n) for name in "ab"})
     assert "".join(order) == "aabb" + "ba" + "ab" and [len(each) for each in seconds.values()] == [3, 3]
-    assert timing.ratio([2, 40, 9], [1, 10, 3]) == 3
+    assert turns.ratio([2, 40, 9], [1, 10, 3]) == 3
 
 
 def test_density_counts_the_tokens_of_ragged_tiles():

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from stretto import _core
-from stretto.cli.bench import rows, schedule
+from stretto.cli.bench import isa, machine, rows, schedule
 from stretto.cli.bench.cache import installed_version
 from stretto.cli.bench.job import Job
 from stretto.cli.bench.presets import Shape
+from stretto.cli.errors import UsageError
 
-BENCHMARKS = Path(__file__).parents[4] / "benchmarks"
 JOB = Job("tiny", Shape(64, 64), 1, "native", ("unet",), "cache")
 
 
@@ -37,6 +37,10 @@ def test_a_run_prints_its_table_and_writes_its_document(command, cache):
         assert f"{ours[part]['against_eager']:.2f}x" in out
         assert ours[part]["native_share_of_arithmetic"] == 1
         assert 0 < ours[part]["native_share_of_time"] < 1
+        for result in (eager[part], ours[part]):
+            (peaks,) = result["peaks_gops"]
+            achieved = document["flops"][part] / result["seconds"] / 1e9
+            assert result["share_of_own_peak"] == pytest.approx(achieved / peaks["float32"])
         operations = ours[part]["details"]["operations"]
         assert sum(op["flops"] for op in operations) == pytest.approx(document["flops"][part], rel=0.1)
 
@@ -74,52 +78,77 @@ def test_a_broken_peer_gives_its_error(monkeypatch, tmp_path, source, message):
         schedule.run_worker("export", replace(JOB, row_name="openvino"))
 
 
-@pytest.mark.skipif("avx2" not in _core.supported_isas(), reason="needs AVX2")
-def test_the_avx2_limit_reaches_pytorch_and_stretto():
-    probe = (
-        "import torch; from stretto import _core; print(torch.backends.cpu.get_cpu_capability(), _core.isa())"
+def test_a_half_model_errs_against_float32_on_the_same_rounded_weights(bench_here):
+    argv = ("--dtype", "bfloat16", "--parts", "unet", "--precision", "exact,int8", "--rounds", 1, "--json")
+    document = json.loads(bench_here("tiny", *argv))
+    results = {row["name"]: row["parts"]["unet"] for row in document["rows"]}
+    assert document["dtype"] == "bfloat16"
+    assert (
+        " ".join(results) == "eager eager-channels-last eager-fp32 stretto stretto-int8 stretto-int8-frozen"
     )
-    environment = replace(JOB, isa="avx2").environment()
-    assert subprocess.check_output([sys.executable, "-c", probe], env=environment).split() == [
-        b"AVX2",
-        b"avx2",
-    ]
+    assert results["eager-fp32"]["error"] < 1e-4 < results["stretto"]["error"] < results["eager"]["error"]
+    assert results["eager-fp32"]["arithmetic"] == "float32"
+    assert results["eager"]["arithmetic"] == ("bf16" if _core.measure_peak("bf16", 1) else "float32")
+
+
+@pytest.mark.parametrize(
+    ("argv", "dtype"),
+    [
+        ("wan", "float32"),
+        ("klein", "bfloat16"),
+        ("wan --dtype float16", "float16"),
+        ("wan --device cuda", "float16"),
+    ],
+)
+def test_the_preset_and_the_device_decide_the_dtype(command, monkeypatch, argv, dtype):
+    def name_dtype(task, job):
+        raise schedule.WorkerError(job.dtype)
+
+    monkeypatch.setattr(schedule, "run_worker", name_dtype)
+    assert command("bench", *argv.split())[2] == f"stretto bench: error: {dtype}\n"
+
+
+def test_a_row_that_would_repeat_another_is_refused(command):
+    status, _, err = command("bench", "klein", "--rows", "eager,eager-bf16")
+    assert status == 2
+    assert "loaded as bfloat16" in err and "'eager-bf16'" in err
+
+
+@pytest.mark.parametrize(
+    ("limit", "seen"),
+    [
+        ("avx2", "AVX2 avx2 avx2"),
+        pytest.param("avx2-vnni", "AVX2 avx2 avx_vnni", marks=pytest.mark.slow),
+        pytest.param("avx512-vnni", "AVX512 avx512 avx512_vnni", marks=pytest.mark.slow),
+    ],
+)
+def test_a_limit_reaches_pytorch_and_stretto(limit, seen):
+    if isa.LIMITS[limit].needs not in _core.cpu_features():
+        pytest.skip(f"needs {limit}")
+    probe = (
+        "import torch; from stretto import _core; "
+        "print(torch.backends.cpu.get_cpu_capability(), _core.isa(), _core.cpu_features()[-1])"
+    )
+    environment = replace(JOB, isa=limit).environment()
+    assert subprocess.check_output([sys.executable, "-c", probe], env=environment, text=True).strip() == seen
+
+
+def test_a_limit_beyond_the_cpu_is_refused(monkeypatch):
+    monkeypatch.setattr(_core, "cpu_features", lambda: ["avx2"])
+    with pytest.raises(UsageError, match="needs a CPU with avx512_vnni; got 'avx512-vnni'"):
+        machine.require("avx512-vnni")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("peer", rows.PEERS)
-def test_every_mode_of_a_peer_computes_the_model(command, cache, peer):
+def test_every_mode_of_a_peer_computes_the_model(command, cache, monkeypatch, peer):
+    monkeypatch.setenv("TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS", "ATEN")  # other candidates take minutes
     for package in rows.PACKAGES[peer]:
         if installed_version(package) is None:
             pytest.skip(f"needs {package}")
-    names = ",".join(row.name for row in rows.ROWS if row.engine == peer)
+    names = ",".join(row.name for row in rows.ROWS if row.engine == peer and row.suits("float32"))
     _, out, _ = command("bench", "tiny", "--rows", names, "--rounds", 1, "--cache", cache, "--json")
     for row in json.loads(out)["rows"]:
         assert row["failure"] is None
         for result in row["parts"].values():
             assert result["error"] < {"exact": 1e-4, "fast": 5e-2, "int8": 0.3}[row["precision"]]
-
-
-def test_the_layer_benchmark_times_every_kind():
-    argv = [
-        sys.executable,
-        BENCHMARKS / "layers.py",
-        "tiny",
-        "--parts",
-        "unet",
-        "--top",
-        "1",
-        "--repeats",
-        "1",
-    ]
-    lines = [
-        line.split("|") for line in subprocess.check_output(argv, text=True).splitlines() if "x |" in line
-    ]
-    assert [line[1].split()[0] for line in lines] == [
-        "conv",
-        "linear",
-        "attention",
-        "group_norm",
-        "layer_norm",
-    ]
-    assert all(float(line[-2]) < 1e-4 for line in lines)
