@@ -1,10 +1,11 @@
-"""What LoRAs cost on a full-size fp16 SDXL with seeded weights. Needs 12 GB of memory.
+"""What LoRAs cost, on seeded weights.
 
 python benchmarks/lora.py swaps
-python benchmarks/lora.py step --size 1024
+python benchmarks/lora.py step --models klein,sdxl
 
 swaps: what each kind of swap of three stacked LoRAs adds to diffusers' own time, and what an image records.
-step: one UNet step with a rank-32 LoRA on and off, in turns.
+It takes a full-size fp16 SDXL, and 12 GB of memory.
+step: one step of the bf16 presets of `stretto bench`, with and without a rank-32 LoRA, in turns.
 """
 
 import argparse
@@ -14,16 +15,18 @@ from functools import partial
 from typing import Any
 
 import diffusers
+import peft
 import torch
 import transformers
-from models import timed
 from torch import nn
 
 import stretto
 from stretto.cli import seeded
-from stretto.cli.architectures import PROMPT_TOKENS, architecture
+from stretto.cli.architectures import architecture
+from stretto.cli.bench import workload
 from stretto.cli.bench.presets import PRESETS
 from stretto.cli.bench.rows import PRECISIONS
+from stretto.cli.bench.turns import timed
 
 RANKS = (8, 32, 128)
 NAMES = ["style", "subject", "detail"]
@@ -60,13 +63,17 @@ def build_pipeline() -> Any:
     return pipe
 
 
+def is_adaptable(name: str, layer: nn.Module) -> bool:
+    """Every linear layer and convolution in a model's blocks."""
+    in_block = "_block" in name or "layers." in name
+    return in_block and "lora_" not in name and isinstance(layer, nn.Linear | nn.Conv2d)
+
+
 def kohya_lora(models: dict[str, nn.Module], rank: int, seed: int) -> dict[str, torch.Tensor]:
-    """For every linear layer and convolution in the models' blocks."""
     generator, weights = torch.Generator().manual_seed(seed), {}
     for prefix, model in models.items():
         for name, layer in model.named_modules():
-            in_block = "_block" in name or "layers." in name
-            if not in_block or "lora_" in name or not isinstance(layer, nn.Linear | nn.Conv2d):
+            if not is_adaptable(name, layer):
                 continue
             key, shape = f"{prefix}_{name.removesuffix('.base_layer').replace('.', '_')}", layer.weight.shape
             for part, size, bound in (
@@ -124,47 +131,35 @@ def measure_swaps(precision: str) -> None:
     print(f"The upcast VAE made {made} recordings in {2 * len(swaps) + 1} images.")
 
 
-def measure_step(precision: str, size: int, rounds: int) -> None:
-    unet = stretto.compile(build_unet(), precision=precision)
-    loader = diffusers.StableDiffusionXLPipeline
-    weights, alphas = loader.lora_state_dict(kohya_lora({"lora_unet": unet}, 32, 0))
-    loader.load_lora_into_unet(weights, alphas, unet)
-    print(f"The LoRA adapts {sum(hasattr(layer, 'lora_A') for layer in unet.modules())} layers.", flush=True)
-    noise = partial(torch.randn, dtype=HALF, generator=torch.Generator().manual_seed(0))
-    inputs = (noise(1, 4, size // 8, size // 8), 500, noise(1, PROMPT_TOKENS, 2048))
-    step = partial(unet, *inputs, added_cond_kwargs={"text_embeds": noise(1, 1280), "time_ids": noise(1, 6)})
-
-    def totals() -> tuple[float, float]:
-        report = stretto.explain(unet)
-        return report.compile_seconds, sum(o.seconds for o in report.operations if o.name == "attention")
-
-    # A shared machine's speed drifts by more than a LoRA costs. Attention is the same work either way, and is
-    # spread over the whole step, so each step is also measured in units of its own attention.
-    seconds: dict[str, list[float]] = {"off": [], "on": []}
-    units: dict[str, list[float]] = {"off": [], "on": []}
-    for _ in range(rounds):
-        for state, switch in (("off", unet.disable_lora), ("on", unet.enable_lora)):
-            switch()
-            before, wall, after = totals(), timed(step), totals()
-            seconds[state].append(wall - (after[0] - before[0]))
-            units[state].append(seconds[state][-1] / (after[1] - before[1]))
-    off, on = map(statistics.median, seconds.values())
-    print(f"{size}x{size}, batch 1: {off:.2f} s a step without the LoRA, {on:.2f} s with it.")
-    for name, each in (("by the clock", seconds), ("against attention's time", units)):
-        costs = [f"{on / off - 1:.1%}" for off, on in zip(each["off"], each["on"], strict=True)]
-        print(f"Its cost in each round, {name}: {', '.join(costs)}")
+def measure_step(model: str, precision: str, rounds: int) -> None:
+    preset = PRESETS[model]
+    part = next(iter(preset.parts))
+    plain = workload.build(model, part, preset.shape, "bfloat16")
+    inputs = workload.tensors(model, part, preset.shape, "bfloat16")
+    inputs = tuple(x.bfloat16() if x.is_floating_point() else x for x in inputs)
+    adapted = workload.twin(plain)
+    layers = [name for name, layer in adapted.model.named_modules() if is_adaptable(name, layer)]
+    adapted.model.add_adapter(peft.LoraConfig(r=32, target_modules=layers, init_lora_weights=False))
+    for each in (plain, adapted):
+        stretto.compile(each.model, precision=precision)
+        each(*inputs)
+    times = [[timed(partial(each, *inputs)) for each in (plain, adapted)] for _ in range(rounds)]
+    low, middle, high = statistics.quantiles([on / off - 1 for off, on in times], n=4)
+    print(f"{model}: a LoRA on {len(layers)} layers adds {middle:.1%} (quartiles {low:.1%} and {high:.1%})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["swaps", "step"])
     parser.add_argument("--precision", choices=PRECISIONS, default="exact")
-    parser.add_argument("--size", type=int, default=1024, help="of the step's image, in pixels")
-    parser.add_argument("--rounds", type=int, default=3, help="of the step; recording is not counted")
+    parser.add_argument("--models", default="klein,sdxl", help="of the step, with commas between them")
+    parser.add_argument("--rounds", type=int, default=15, help="of the step")
     args = parser.parse_args()
-    if args.rounds < 1 or args.size < 32 or args.size % 8:
+    models = args.models.split(",")
+    if args.rounds < 2 or not PRESETS.keys() >= set(models):
         parser.error(
-            f"needs --rounds of 1 or more and a --size from 32 in eights; got {args.rounds} and {args.size}"
+            f"needs --rounds of 2 or more and --models from {', '.join(PRESETS)}; "
+            f"got {args.rounds} and {args.models}"
         )
 
     diffusers.utils.logging.set_verbosity_error()
@@ -174,7 +169,8 @@ def main() -> None:
         if args.what == "swaps":
             measure_swaps(args.precision)
         else:
-            measure_step(args.precision, args.size, args.rounds)
+            for model in models:
+                measure_step(model, args.precision, args.rounds)
 
 
 if __name__ == "__main__":

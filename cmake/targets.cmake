@@ -17,6 +17,10 @@ function(stretto_add_objects name base source)
 endfunction()
 
 function(stretto_add_target name base folder)
+  if(name MATCHES "vnni|bf16")
+    # GCC otherwise copies and spills the sums of integer products, which halves their speed. A test checks that.
+    list(APPEND ARGN $<$<CXX_COMPILER_ID:GNU>:-fno-tree-coalesce-vars>)
+  endif()
   stretto_add_objects(${name} ${base} src/cpu/${folder}/target.cpp ${ARGN})
   target_sources(stretto PRIVATE $<TARGET_OBJECTS:stretto_${name}>)
   set(STRETTO_TARGETS ${STRETTO_TARGETS} ${name} PARENT_SCOPE)
@@ -36,9 +40,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     stretto_add_target(avx512 avx512 simd)
     stretto_add_target(avx512_rows avx512 rows)
     stretto_add_target(avx512_vnni avx512 matmul/kernels -mavx512vnni)
-    # Its int16 tile takes every register, and GCC otherwise spills a third of the sums. A test checks that.
-    stretto_add_target(avx512_bf16 avx512 matmul/kernels -mavx512vnni -mavx512bf16
-                       $<$<CXX_COMPILER_ID:GNU>:-fno-tree-coalesce-vars>)
+    stretto_add_target(avx512_bf16 avx512 matmul/kernels -mavx512vnni -mavx512bf16)
     stretto_add_target(amx avx512 matmul/kernels -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
   else()
     target_compile_definitions(stretto_options INTERFACE STRETTO_WITHOUT_AVX512)

@@ -65,6 +65,9 @@ using EpilogueTest = bool (*)(const Graph&, const Node& pointwise, const Node& p
 /// A rotary embedding may have one too.
 void fuse_epilogues(Graph& graph, int backend, EpilogueTest test);
 
+/// Prepares the second products of neighbouring layers before the first of them, so that they can be grouped.
+void hoist_adapters(Graph& graph, int backend);
+
 /// Fuses neighbouring linear layers of one input, such as Q, K and V, into a node with several outputs.
 void group_linears(Graph& graph, int backend);
 

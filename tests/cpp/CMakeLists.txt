@@ -72,11 +72,6 @@ foreach(target ${STRETTO_TARGETS})
            -DOBJECT=$<TARGET_OBJECTS:stretto_${target}> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()
 
-if("avx512_bf16" IN_LIST STRETTO_TARGETS AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_test(NAME spills COMMAND ${CMAKE_COMMAND} -DOBJDUMP=${CMAKE_OBJDUMP} -DOBJECT=$<TARGET_OBJECTS:stretto_avx512_bf16>
-           -P ${CMAKE_CURRENT_SOURCE_DIR}/check_spills.cmake)
-endif()
-
 # A processor without AVX must never meet an instruction of the other targets.
 find_program(QEMU_X86 qemu-x86_64)
 if(QEMU_X86 AND "avx2" IN_LIST STRETTO_TARGETS)

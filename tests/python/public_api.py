@@ -52,6 +52,8 @@ FORMATS = {
     "stretto bench --json": ("cli.bench.summary", "VERSION"),
     "stretto bench attention --json": ("cli.bench.attention.command", "VERSION"),
     "stretto bench ep --json": ("cli.bench.ep.command", "VERSION"),
+    "stretto bench products --json": ("cli.bench.products.schedule", "VERSION"),
+    "stretto bench cpu --json": ("cli.bench.cpu.summary", "VERSION"),
     "stretto bench --cache": ("cli.bench.cache", "VERSION"),
     "stretto doctor --json": ("platforms.diagnosis", "_FORMAT"),
     "stretto.profile": ("profiling", "FORMAT_VERSION"),

@@ -15,7 +15,7 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _EXTRAS = {
     "diffusers": "PIL accelerate av diffusers filelock ftfy huggingface_hub peft psutil safetensors tabulate "
     "tokenizers transformers",
-    "bench": "matplotlib mpi4py nncf onnx onnxruntime onnxscript openvino",
+    "bench": "matplotlib mpi4py nncf onnx onnxruntime onnxscript openvino torchao",
     "ray": "ray",
 }
 

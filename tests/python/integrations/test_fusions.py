@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
+from peft import LoraConfig
 
 import families
 import stretto
 from families import decoders
 from families.image_transformers import qwen_image
+from support import relative_error
 
 # Sana's attention is linear: it turns nothing, and each of its projections may take an epilogue of its own.
 ROTARY = ("klein", "z-image", "qwen-image", "wan22-5b-i2v", "ltx")
@@ -51,6 +53,18 @@ def test_queries_and_keys_turn_in_their_norms(name, dtype):
 @pytest.mark.parametrize("name", ROTARY)
 def test_queries_keys_and_values_are_one_product(name, dtype):
     assert matching(denoiser_steps(name, dtype), rf"^linear \[\d\d+,\d+\] {TRIPLE}")
+
+
+def test_adapted_queries_keys_and_values_are_one_product_too():
+    pipe = families.build("klein")
+    pipe.transformer.add_adapter(
+        LoraConfig(r=2, target_modules=["to_q", "to_k", "to_v"], init_lora_weights=False)
+    )
+    run = functools.partial(families.run, "klein", pipe, num_inference_steps=1, output_type="latent")
+    expected = run()
+    stretto.compile(pipe.transformer, strict=True)
+    assert relative_error(run(), expected) < 1e-4
+    assert matching(steps_of(pipe.transformer), r"-> \d+ adapted\|\d+ adapted\|\d+ adapted")
 
 
 @pytest.mark.parametrize("name", ["klein", "z-image"])

@@ -33,6 +33,15 @@ def errors(module, args):
     return {name: relative_error(result, expected) for name, result in found.items()}
 
 
+def half_errors(module, args, dtype):
+    """Of eager and of Stretto, against the rounded weights and inputs in fp32."""
+    half, args = copy.deepcopy(module).to(dtype), cast(args, dtype)
+    expected = copy.deepcopy(half).float()(*cast(args, torch.float32))[0]
+    results = half(*args)[0], stretto.compile(half, strict=True)(*args)[0]
+    assert results[1].dtype == dtype
+    return [relative_error(result.float(), expected) for result in results]
+
+
 @pytest.fixture(scope="module")
 def unet():
     """Wide enough that every narrow kernel is chosen."""
@@ -50,13 +59,8 @@ def test_each_precision_keeps_its_bound(unet):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_half_model_errs_no_more_than_eager(unet, dtype):
-    half = copy.deepcopy(unet).to(dtype)
-    args = cast(unet_arguments(unet), dtype)
-    expected = copy.deepcopy(half).float()(*cast(args, torch.float32)).sample
-    eager_error = relative_error(half(*args).sample.float(), expected)
-    result = stretto.compile(half, strict=True)(*args).sample
-    assert result.dtype == dtype
-    assert relative_error(result.float(), expected) <= eager_error
+    eager_error, error = half_errors(unet, unet_arguments(unet), dtype)
+    assert error <= eager_error
 
 
 @pytest.mark.parametrize("precision", ERROR_BOUNDS)
@@ -150,16 +154,18 @@ def smooth_images():
     return (nn.functional.interpolate(torch.randn(4, 3, 28, 28), size=224, mode="bilinear"),)
 
 
-def sentence():
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-small")
+def sentence(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     text = "A red fox sits on a mossy rock at dawn, while mist rises from the lake behind it. "
     return (tokenizer([text * 3], return_tensors="pt").input_ids,)
 
 
+T5, DECODER = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRETRAINED = {
     "microsoft/resnet-50": (transformers.AutoModelForImageClassification, smooth_images),
     "google/vit-base-patch16-224": (transformers.AutoModelForImageClassification, smooth_images),
-    "google/flan-t5-small": (transformers.T5EncoderModel, sentence),
+    T5: (transformers.T5EncoderModel, lambda: sentence(T5)),
+    DECODER: (transformers.AutoModel, lambda: sentence(DECODER)),
     "google/ddpm-cifar10-32": (UNet2DModel, lambda: (torch.randn(4, 3, 32, 32), torch.tensor(500))),
 }
 
@@ -169,10 +175,15 @@ PRETRAINED = {
 def test_trained_weights_are_safe(name):
     kind, arguments = PRETRAINED[name]
     try:
-        module = kind.from_pretrained(name).eval()
+        module = kind.from_pretrained(name).float().eval()
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    found = errors(module, arguments())
+    if name == DECODER:
+        module.config.use_cache = False  # as a pipeline's text encoder
+    args = arguments()
+    found = errors(module, args)
+    found |= zip(("loaded as bf16, eager", "loaded as bf16"), half_errors(module, args, torch.bfloat16), strict=True)
     print(name, {key: f"{value:.1e}" for key, value in found.items()})
+    assert found["loaded as bf16"] <= found["loaded as bf16, eager"]
     assert found["fast"] <= 1.5 * found["bf16"]
     assert found["int8"] < ERROR_BOUNDS["int8"]

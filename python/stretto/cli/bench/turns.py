@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
 
+def timed(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
 def one_round(calls: Mapping[str, Callable[[], object]], index: int) -> dict[str, float]:
     """The seconds of one call of each. The order reverses every round."""
-    seconds = {}
-    for name in reversed(list(calls)) if index % 2 else calls:
-        started = time.perf_counter()
-        calls[name]()
-        seconds[name] = time.perf_counter() - started
-    return seconds
+    return {name: timed(calls[name]) for name in (reversed(list(calls)) if index % 2 else calls)}
 
 
 def by_rival(rounds: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
