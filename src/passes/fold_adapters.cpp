@@ -55,8 +55,10 @@ class Merger {
     for (const Adapter& each : adapters_) rank += static_cast<double>(graph_.shape(each.down->inputs[1])[0]);
     const double taps = elements(base_->inputs[1]) / static_cast<double>(weight[0] * weight[1]);
     const double beside = elements(base_->inputs[0]) * std::min(taps, 4.0) + elements(base_->output());
-    return elements(base_->inputs[1]) * (rank + kTrip) <
-           beside * (rank + (base_->op == Op::kConv ? kTrip : 0));
+    const double merged = elements(base_->inputs[1]) * (rank + kTrip);
+    if (base_->op == Op::kConv) return merged < beside * (rank + kTrip);
+    // Half weights must first be widened, and their second product runs twice as fast.
+    return merged * (graph_.dtype(base_->inputs[1]) == DType::kFloat32 ? 1 : 4) < beside * rank;
   }
 
   /// `held` is the dtype of the scaled weights.

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/strides.h"
 #include "runtime/site.h"
 #include "stretto/error.h"
@@ -47,11 +49,17 @@ class HostBackend final : public Backend {
     for (size_t i = 0; i < site.inputs.size(); ++i) {
       result.inputs.push_back(
           {site.graph.dtype(site.node.inputs[i]), Requirement::Form::kAny, order_of(site.inputs[i])});
+      if (site.node.op != Op::kAttention || i > 2) continue;
+      // PyTorch's flash attention takes nothing else, and its plain one is several times slower.
+      Requirement& heads = result.inputs.back();
+      heads.form = Requirement::Form::kUnitStride;
+      std::ranges::stable_partition(heads.order, [](int64_t dim) { return dim != 3; });
     }
+    const bool is_product = site.node.op == Op::kLinear || site.node.op == Op::kMatmul;
     for (const ValueId id : site.node.outputs) {
-      // PyTorch's operators mostly keep their input's order, so this makes the copy back a plain one.
+      // PyTorch's other operators mostly keep their input's order, so this makes the copy back a plain one.
       const size_t rank = site.graph.shape(id).size();
-      const bool follows = !result.inputs.empty() && result.inputs[0].order.size() == rank;
+      const bool follows = !is_product && !result.inputs.empty() && result.inputs[0].order.size() == rank;
       result.outputs.push_back({site.graph.dtype(id), Requirement::Form::kAny,
                                 follows ? result.inputs[0].order : natural_order(rank)});
     }

@@ -39,7 +39,9 @@ def symbols():
 
 def loops_in(start, size):
     """The instructions between each backward jump and its target."""
-    text = output_of("objdump", "-d", "--no-show-raw-insn", f"--start-address={start}", f"--stop-address={start + size}")
+    text = output_of(
+        "objdump", "-d", "--no-show-raw-insn", f"--start-address={start}", f"--stop-address={start + size}"
+    )
     code = [(int(address, 16), line) for address, line in re.findall(r"^ *(\w+):\t(.*)$", text, re.MULTILINE)]
     for end, jump in code:
         if (target := re.match(r"j\w+ +([0-9a-f]+) ", jump)) and int(target[1], 16) < end:

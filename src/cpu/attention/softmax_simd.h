@@ -105,9 +105,7 @@ bool weigh_directly(const Product& product, const SoftmaxStep& step) {
     tile.add(product, a, product.b.data, fetcher);
     if constexpr (Math::kElement == Element::kBfloat16) {
       // Or else GCC spills a sum throughout the product, to make room for the polynomial.
-      STRETTO_UNROLL for (auto& row : tile.sums) {
-        STRETTO_UNROLL for (Vec& sum : row) conceal(sum);
-      }
+      STRETTO_UNROLL for (auto& row : tile.sums) { STRETTO_UNROLL for (Vec& sum : row) conceal(sum); }
     }
     const Word* steps = opaque(product.b.data + (product.words + kStepWord) * tile.kWidth);
     const auto weight = [&](int r, int v) __attribute__((always_inline)) {

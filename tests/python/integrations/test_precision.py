@@ -139,6 +139,20 @@ def test_products_that_onednn_takes_are_named_and_pass_strict(unet, monkeypatch)
     assert {each.reason for each in stretto.explain(half).fallbacks} == {_core.HANDED_TO_ONEDNN}
 
 
+def test_attention_that_is_handed_over_keeps_pytorchs_fast_kernel(monkeypatch):
+    class Transposed(nn.Module):
+        def forward(self, x):
+            heads = x.sin().mT
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    monkeypatch.setenv("STRETTO_PRODUCTS", "onednn")
+    module, x = stretto.compile(Transposed().eval()), torch.randn(1, 4, 64, 512).bfloat16()
+    assert relative_error(module(x).float(), Transposed()(x.float())) < 1e-2
+    with torch.profiler.profile() as profile:
+        module(x)
+    assert any("flash_attention" in event.name for event in profile.events())
+
+
 def test_freezing_keeps_no_argument():
     class Product(nn.Module):
         def forward(self, x, weight):
@@ -182,7 +196,9 @@ def test_trained_weights_are_safe(name):
         module.config.use_cache = False  # as a pipeline's text encoder
     args = arguments()
     found = errors(module, args)
-    found |= zip(("loaded as bf16, eager", "loaded as bf16"), half_errors(module, args, torch.bfloat16), strict=True)
+    found |= zip(
+        ("loaded as bf16, eager", "loaded as bf16"), half_errors(module, args, torch.bfloat16), strict=True
+    )
     print(name, {key: f"{value:.1e}" for key, value in found.items()})
     assert found["loaded as bf16"] <= found["loaded as bf16, eager"]
     assert found["fast"] <= 1.5 * found["bf16"]
