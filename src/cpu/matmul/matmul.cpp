@@ -10,7 +10,8 @@ namespace stretto::cpu {
 
 Matmul::Matmul(const Problem& problem, const Target& target, Workspace& workspace) {
   const Weights& first = problem.weights[0];
-  ProductShape shape{0, first.outputs, first.channels, first.taps, problem.dtype, problem.has_weights};
+  ProductShape shape{
+      0, first.outputs, first.channels, first.taps, problem.dtype, problem.has_weights, problem.is_conv};
   for (const Weights& weights : problem.weights) shape.outputs = std::max(shape.outputs, weights.outputs);
   const bool contiguous = std::all_of(problem.weights.begin(), problem.weights.end(),
                                       [](const Weights& each) { return each.channel_stride == 1; });
@@ -57,7 +58,7 @@ int64_t Matmul::tasks() const { return (thin_ ? thin_->tasks() : 0) + (driver_ ?
 std::string Matmul::suffix() const { return driver_ ? suffix_of(driver_->kernel()) : ""; }
 
 Problem problem_of(const Site& site, Op op) {
-  Problem problem{.weights = {}, .has_weights = op != Op::kMatmul};
+  Problem problem{.weights = {}, .has_weights = op != Op::kMatmul, .is_conv = op == Op::kConv};
   for (const Node& part : parts_of(site.node)) {
     if (part.op != op) continue;
     problem.dtype = site.graph.dtype(part.output());

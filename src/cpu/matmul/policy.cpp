@@ -17,6 +17,8 @@ constexpr int64_t kLeastChannels = 32;
 // int8's rounding errors average out over too few terms below this. And int16, which reads each side twice
 // to pack it, does not repay that against bfloat16 if any side is shorter.
 constexpr int64_t kLeastIntegerSide = 128;
+// Narrower 1x1 convolutions are mostly shortcuts. They take little time, and the whole signal passes through.
+constexpr int64_t kLeastInt8ConvSide = 1024;
 // In blocks of 512 channels, int16 rounds each side by 1.4e-4, where float16 does by 2.1e-4.
 constexpr int64_t kFloat16BlockWords = 256;
 // Integer attention quantises every weight that it computes, which smaller heads do not repay.
@@ -62,9 +64,14 @@ ProductShape shape_of(const Graph& graph, const Node& product) {
   const DType dtype = graph.dtype(product.output());
   if (product.op == Op::kMatmul)
     return {out[out.size() - 2], out.back(), weights[weights.size() - 2], 1, dtype, false};
+  const bool is_conv = product.op == Op::kConv;
   return {element_count(out) / weights[0],
-          weights[0] / (product.op == Op::kConv ? product.integer("groups") : 1), weights[1],
-          element_count(weights) / (weights[0] * weights[1]), dtype};
+          weights[0] / (is_conv ? product.integer("groups") : 1),
+          weights[1],
+          element_count(weights) / (weights[0] * weights[1]),
+          dtype,
+          true,
+          is_conv};
 }
 
 Arithmetic choose_arithmetic(const ProductShape& shape, const Target& target) {
@@ -73,7 +80,8 @@ Arithmetic choose_arithmetic(const ProductShape& shape, const Target& target) {
   const MatmulKernel* floats = floats_of(kernels);
   if (!shape.has_weights || shape.taps > 1) return {floats};
   const bool is_wide = std::min(shape.channels, shape.outputs) >= kLeastIntegerSide;
-  if (kernels.int8 != nullptr && is_wide) return {.kernel = kernels.int8, .floats = floats};
+  const bool is_shortcut = shape.is_conv && std::max(shape.channels, shape.outputs) < kLeastInt8ConvSide;
+  if (kernels.int8 != nullptr && is_wide && !is_shortcut) return {.kernel = kernels.int8, .floats = floats};
   if (!prefers_int16(kernels, is_wide && shape.rows >= kLeastIntegerSide)) return {floats};
   return {kernels.int16, shape.dtype == DType::kFloat16 ? kFloat16BlockWords : kernels.int16->block_words,
           floats};

@@ -13,6 +13,7 @@ struct ProductShape {
   int64_t taps = 1;
   DType dtype = DType::kFloat32;  ///< the model's own precision
   bool has_weights = true;        ///< false if both sides are activations
+  bool is_conv = false;
 };
 
 /// Of a linear layer, a matrix product or a convolution.

@@ -41,6 +41,7 @@ struct Problem {
   std::vector<std::optional<SecondProduct>> seconds{};  ///< for each of the weights, or empty
   DType dtype = DType::kFloat32;                        ///< the model's own precision
   bool has_weights = true;                              ///< false if both sides are activations
+  bool is_conv = false;
 
   [[nodiscard]] size_t sides() const { return twins ? 2 : 1; }
   [[nodiscard]] size_t outputs() const { return weights.size() / sides(); }

@@ -201,7 +201,7 @@ TEST(Formulas, StackedAdaptersMergeIntoTheirLayerWhereThatIsLessWork) {
     for_seeds(8, [&](Model& m) {
       const bool linear = m.flip();
       const Fill weights{.dtype = m.random_float()};
-      const int64_t side = flaw == Flaw::kFewRows ? 1 : 12;
+      const int64_t side = flaw == Flaw::kFewRows ? 1 : 20;
       const ValueId x = m.input(linear ? Dims{side, side, 21} : Dims{1, 21, side, side});
       const auto layer = [&](ValueId of, int64_t outputs, int64_t taps) {
         return linear ? m.linear(of, outputs, weights)

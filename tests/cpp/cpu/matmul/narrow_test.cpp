@@ -91,6 +91,14 @@ TEST_P(Narrow, Convolutions) {
   expect_used(steps, {fast_int16(), kernels_.bfloat16});
 }
 
+TEST_P(Narrow, OnlyWideConvolutionsTakeInt8) {
+  for (const int64_t outputs : {128, 1027}) {
+    Model m;
+    m.output(m.conv(m.input({1, 131, 5, 7}), {.outputs = outputs, .filter = {1, 1}}));
+    EXPECT_EQ(check(m).find("in int8") != std::string::npos, outputs > 1024 && kernels_.int8 != nullptr);
+  }
+}
+
 TEST_P(Narrow, Attention) {
   for_seeds(10, [&](Model& m) {
     const Dims q = {1, 2, m.flip() ? 70 : m.pick(16, 64), m.pick(8, 90)};
