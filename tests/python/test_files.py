@@ -1,10 +1,11 @@
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from stretto.files import replacing, write_text
+from stretto.files import replacing, write_new, write_text
 from support import room_on_disk
 
 
@@ -31,6 +32,17 @@ def test_a_full_disk_keeps_the_old_file_and_the_error_names_it(size):
     with pytest.raises(OSError, match=r": 'out\.txt'$"), room_on_disk(100):
         write_text(path, "x" * size)
     assert (os.listdir(), path.read_text()) == (["out.txt"], "old")
+
+
+def test_new_files_take_free_names_also_at_once():
+    Path("out.png").symlink_to("missing")
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(lambda byte: write_new(Path("out.png"), bytes([byte])), range(20)))
+    assert [path.read_bytes()[0] for path in paths] == list(range(20))
+    assert set(os.listdir()) == {"out.png", *(f"out-{number}.png" for number in range(2, 22))}
+    with pytest.raises(OSError, match=r": 'out\.png'$"), room_on_disk(100):
+        write_new(Path("out.png"), bytes(200))
+    assert len(os.listdir()) == 21
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])

@@ -95,6 +95,15 @@ def _location(source: str) -> tuple[str, str | None]:
     return f"{owner}/{name}", next(iter(path), None)
 
 
+def fetch_lora(source: str) -> str:
+    """The file of a hub id that names one. Otherwise the folder of its newest revision, without weights."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    place, file = _location(source)
+    with loading("--lora", source):
+        return hf_hub_download(place, file) if file else snapshot_download(place, allow_patterns="*.json")
+
+
 @contextmanager
 def _loader_warnings() -> Iterator[list[logging.LogRecord]]:
     logger, handler = logging.getLogger("diffusers"), BufferingHandler(sys.maxsize)

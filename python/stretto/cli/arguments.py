@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 import tempfile
-from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, HelpFormatter
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, HelpFormatter, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -181,6 +181,12 @@ def output_file(*suffixes: str) -> Callable[[str], Path]:
         return path
 
     return parse
+
+
+def input_pictures(options: Namespace) -> list[tuple[str, Path]]:
+    """Those that `stretto generate` reads, with their flags."""
+    pictures = [("--controlnet", picture) for _, picture, _ in options.controlnet]
+    return pictures + ([("--image", options.image[0])] if options.image else [])
 
 
 def output_folder(text: str) -> Path:

@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from stretto.cli import arguments
@@ -128,7 +129,7 @@ def run(options: Namespace) -> None:
     stretto.compile(pipe)
     frames = pipelines.draw(pipe, 0, **settings, callback_on_step_end=clock)
     step, picture = clock.stop()
-    media.save(frames, options.output, None)
+    output = media.save(frames, options.output or Path("demo.png"), None, replace=options.output is not None)
     report = stretto.explain(pipe)
     stretto.restore(pipe)
     stretto.release()
@@ -151,7 +152,7 @@ def run(options: Namespace) -> None:
     print(f"Speed-up  {eager_step / step:.2f}x a step{whole}")
     print(f"Error     {error:.1e} (relative, of the first step against PyTorch's {rival})")
     print(f"Native    {report.native_fraction:.1%} of the arithmetic")
-    print(f"Wrote {options.output}")
+    print(f"Wrote {output}")
 
 
 def _model(text: str) -> str:
@@ -166,7 +167,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         default="klein",
         help=f"a hub id, folder or .safetensors file; or {', '.join(_SEEDED)} on seeded weights",
     )
-    parser.add_argument("-o", "--output", type=arguments.output_file(".png"), default="demo.png")
+    parser.add_argument(
+        "-o", "--output", type=arguments.output_file(".png"), help="default: demo.png, or the next free name"
+    )
     options = parser.parse_args(argv)
     return exit_status(parser.prog, lambda: run(options))
 

@@ -13,6 +13,7 @@ from typing import Any
 from stretto.cli import arguments
 from stretto.cli.bench.rows import PRECISIONS
 from stretto.cli.errors import UsageError, printable
+from stretto.files import is_same_file
 
 DEFAULT_MODEL = "nota-ai/bk-sdm-small"
 DTYPES = ("float32", "bfloat16", "float16")
@@ -47,7 +48,8 @@ def add_command(commands: Any) -> None:
         "-o",
         "--output",
         metavar="PATH",
-        help="a .png, .jpg or .webp image, or an .mp4, .gif or .webp video (default: out.png or out.mp4); "
+        help="a .png, .jpg or .webp image, or an .mp4, .gif or .webp video (default: out.png or out.mp4, "
+        "or the next free name); "
         "with --prompts, a folder (default: out)",
     )
     add(
@@ -116,7 +118,7 @@ def add_command(commands: Any) -> None:
 
     add = parser.add_argument_group("with --prompts").add_argument
     add("--format", choices=[suffix[1:] for suffix in _SUFFIXES], help="of the files (default: png or mp4)")
-    add("--encoding", type=arguments.text_encoding, metavar="NAME", help="of the prompts (default: detected)")
+    add("--encoding", type=arguments.text_encoding, metavar="NAME", help="of the prompts (default: Unicode)")
     add("--ray", type=arguments.ray_address, metavar="ADDRESS", help="a Ray cluster: HOST:PORT, or auto")
     add(
         "--workers-per-node",
@@ -136,13 +138,18 @@ def _output(parse: Callable[[str], Path], text: str) -> Path:
 def _run_one(options: Namespace) -> None:
     output_file = arguments.output_file(*_SUFFIXES)
     output = None if options.output is None else _output(output_file, options.output)
+    for flag, picture in arguments.input_pictures(options):
+        if output and is_same_file(output, picture):
+            raise UsageError(f"argument -o/--output: must differ from the input {flag}; got {str(output)!r}")
     import stretto
     from stretto.cli import adapters, media, pipelines
     from stretto.cli.request import check_suffix, compile_pipeline, load, prepare, warn_if_rounded
 
     device = pipelines.choose_device(options.device)
     request = prepare(options)
-    output = output or _output(output_file, f"out{request.suffixes[0]}")
+    if output is None:
+        _output(arguments.output_folder, os.curdir)
+        output = Path(f"out{request.suffixes[0]}")
     check_suffix("--output", str(output), request)
     pipe = load(options, request).to(device)
     pipelines.warn_if_cut(pipe, {"--prompt": options.prompt, "--negative-prompt": options.negative_prompt})
@@ -153,7 +160,7 @@ def _run_one(options: Namespace) -> None:
     frames = pipelines.draw(pipe, seed, **adapters.match_channels(pipe, request.call))
     seconds = time.perf_counter() - started
     warn_if_rounded(options, frames)
-    media.save(frames, output, request.fps)
+    output = media.save(frames, output, request.fps, replace=options.output is not None)
     made = f"{frames[0].width}x{frames[0].height}"
     if request.fps is not None:
         made += f", {len(frames)} frames at {request.fps} a second"

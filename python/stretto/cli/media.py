@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from stretto.cli.errors import UsageError, one_line
-from stretto.files import write_bytes
+from stretto.files import write_bytes, write_new
 
 _QUALITY = 95
 # x264's constant rate factor, at which losses are hard to see.
@@ -84,5 +84,10 @@ def encode(frames: Sequence[Image.Image], suffix: str, fps: int | None) -> bytes
     return file.getvalue()
 
 
-def save(frames: Sequence[Image.Image], path: Path, fps: int | None) -> None:
-    write_bytes(path, encode(frames, path.suffix, fps))
+def save(frames: Sequence[Image.Image], path: Path, fps: int | None, replace: bool = True) -> Path:
+    """Gives the file, which takes the next free name unless it may `replace` another."""
+    data = encode(frames, path.suffix, fps)
+    if not replace:
+        return write_new(path, data)
+    write_bytes(path, data)
+    return path

@@ -17,6 +17,7 @@ _DEFAULT_FPS = 16
 _SIDE_MULTIPLE = 16
 # A temporal VAE that is not causal decodes all frames at once unless told otherwise.
 _DECODED_AT_ONCE = 8
+_ALPHA_SUFFIXES = (".png", ".webp")
 
 Parameters = Mapping[str, inspect.Parameter]
 
@@ -27,10 +28,13 @@ class Request:
     control_class: str | None
     call: dict[str, Any]
     fps: int | None  # None for an image
+    has_alpha: bool
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return arguments.IMAGE_SUFFIXES if self.fps is None else arguments.VIDEO_SUFFIXES
+        if self.fps is not None:
+            return arguments.VIDEO_SUFFIXES
+        return _ALPHA_SUFFIXES if self.has_alpha else arguments.IMAGE_SUFFIXES
 
     @property
     def reads_negative_prompt(self) -> bool:
@@ -182,13 +186,15 @@ def prepare(options: Namespace) -> Request:
     if options.scheduler:
         pipelines.check_scheduler(options.model)
     call = _plain_arguments(options, pipeline) | _picture_arguments(options, pipeline, start, guides)
-    return Request(pipeline, control_class, call, _fps(options, pipeline))
+    fps = _fps(options, pipeline)
+    return Request(pipeline, control_class, call, fps, fps is None and pipelines.has_alpha(options.model))
 
 
 def check_suffix(flag: str, name: str, request: Request) -> None:
     if not name.lower().endswith(request.suffixes):
+        model = request.pipeline.__name__ + ", whose pictures have transparency" * request.has_alpha
         raise UsageError(
-            f"argument {flag}: for {request.pipeline.__name__}, must be a name that ends in "
+            f"argument {flag}: for {model}, must be a name that ends in "
             f"{' or '.join(request.suffixes)}; got {name!r}"
         )
     if name.lower().endswith(".mp4") and find_spec("av") is None:

@@ -62,6 +62,31 @@ def test_the_image_is_that_of_plain_diffusers(generate, tiny_folder):
     assert os.listdir() == ["out.png"]
 
 
+def test_no_picture_is_lost_to_a_later_run(generate):
+    for seed, name in enumerate(["out.png", "out-2.png", "out-3.png"]):
+        assert f"Wrote {name}:" in generate("--seed", seed)[2]
+    assert len({Path(name).read_bytes() for name in os.listdir()}) == 3
+
+    before = Path("out.png").read_bytes()
+    Path("link.png").symlink_to("out.png")
+    for output in ("out.png", "link.png"):
+        status, _, err = generate("--image", "out.png", "-o", output)
+        assert (status, "must differ from the input --image" in err) == (2, True)
+    assert Path("out.png").read_bytes() == before
+
+
+def test_transparency_is_refused_for_a_jpeg_before_the_model_loads(generate, monkeypatch):
+    pipe = seeded.build_pipeline("tiny")
+    pipe.vae = seeded.build_vae("tiny", out_channels=4)
+    pipe.save_pretrained("rgba")
+    assert generate("--model", "rgba")[0] == 0
+    assert pixels().shape[-1] == 4
+    monkeypatch.delattr("stretto.cli.pipelines.load")
+    status, _, err = generate("--model", "rgba", "-o", "out.jpg")
+    assert status == 2
+    assert "have transparency, must be a name that ends in .png or .webp; got 'out.jpg'" in err
+
+
 def test_the_printed_seed_repeats_the_image(generate):
     _, _, err = generate("-o", "first.png")
     generate("--seed", re.search(r"seed (\d+)", err)[1])

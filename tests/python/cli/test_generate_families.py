@@ -51,7 +51,7 @@ def generate(command, saved, pictures):
 def draws(generate, monkeypatch):
     """Checks that the command, wholly in Stretto's kernels, makes what `pipe` makes of `call`."""
     saved, save = [], media.save
-    monkeypatch.setattr(media, "save", lambda *given: (saved.append(given), save(*given)))
+    monkeypatch.setattr(media, "save", lambda *given, replace: saved.append(given) or save(*given))
 
     def check(name, argv, pipe, **call):
         call = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(0)} | call
@@ -281,6 +281,9 @@ def test_hub_ids_load_from_the_hubs_cache(command, generate, saved, monkeypatch,
     (repository / "snapshots" / ("0" * 40)).rename(repository / "snapshots" / ("1" * 40))
     (repository / "refs" / "main").write_text("1" * 40)
     assert "1 to make" in generate(*batch)[2]
+    lora = tmp_path / "hub" / "models--owner--extras" / "snapshots" / ("0" * 40) / "style.safetensors"
+    write_lora(lora, "unet", [seeded.build_unet()], 1.0, 1)
+    assert "1 to make" in generate(*batch)[2]
 
 
 @pytest.mark.parametrize(
@@ -344,7 +347,9 @@ def test_attention_takes_a_backend_and_the_checkpoints_gates(command, generate, 
     pipe, videos = families.build("wan"), []
     sparse_models.add_gates(pipe.transformer)
     pipe.save_pretrained("gated")
-    monkeypatch.setattr(media, "save", lambda frames, *_: videos.append(np.array(frames, dtype=float)))
+    monkeypatch.setattr(
+        media, "save", lambda frames, *_, replace: videos.append(np.array(frames, dtype=float))
+    )
     argv = (*PROMPT, "--size", "96x64", "--frames", 1, "--steps", 1, "--seed", 0, "-o", "out.gif")
     status, out, err = command(
         "generate", "--model", "gated", *argv, "--attention", "video_sparse", "--explain"

@@ -68,7 +68,8 @@ def test_a_single_file_gives_the_image_of_its_own_weights(command, tiny_folder):
     )
 
     def image(model):
-        status, _, err = command("generate", "--model", model, "--prompt", "a fox", "--steps", 2, "--seed", 0)
+        argv = ("--prompt", "a fox", "--steps", 2, "--seed", 0, "-o", "out.png")
+        status, _, err = command("generate", "--model", model, *argv)
         assert status == 0, err
         return Path("out.png").read_bytes()
 

@@ -13,13 +13,15 @@ import torch
 
 import stretto
 from stretto.cli import pipelines
+from stretto.cli.arguments import input_pictures
 from stretto.cli.batch import identity
-from stretto.cli.batch.folder import STALE, Folder, could_move, open_folder
+from stretto.cli.batch.folder import JOURNAL, STALE, Folder, could_move, open_folder
 from stretto.cli.batch.job import Batch, Job, Outcome
 from stretto.cli.batch.prompts import SEEDS, Prompt
 from stretto.cli.batch.worker import Worker
 from stretto.cli.errors import CommandError, UsageError, printable
 from stretto.cli.request import check_suffix, prepare
+from stretto.files import is_same_file
 
 _MOST_LINES_NAMED = 20
 
@@ -33,9 +35,13 @@ def _anywhere(source: str) -> str:
     return os.path.abspath(source) if os.path.exists(source) else source
 
 
-def _check_pictures(options: Namespace) -> None:
-    pictures = [("--controlnet", picture) for _, picture, _ in options.controlnet]
-    for flag, picture in pictures + ([("--image", options.image[0])] if options.image else []):
+def _check_inputs(options: Namespace) -> None:
+    if is_same_file(options.output / JOURNAL, options.prompts):
+        raise UsageError(
+            f"argument --prompts: must not be the output folder's {JOURNAL}, which the run writes; "
+            f"got {str(options.prompts)!r}. Copy it elsewhere, or choose another folder"
+        )
+    for flag, picture in input_pictures(options):
         if could_move(options.output, picture):
             raise UsageError(
                 f"argument {flag}: must not have a result's name in the output folder, where it would be "
@@ -110,7 +116,7 @@ def _collect(outcomes: Iterable[Outcome], folder: Folder, finished: int, total: 
 
 
 def run(options: Namespace, prompts: Sequence[Prompt]) -> None:
-    _check_pictures(options)
+    _check_inputs(options)
     device = None if options.ray else pipelines.choose_device(options.device)
     batch = _prepare(options, prompts)
     with open_folder(options.output) as folder:

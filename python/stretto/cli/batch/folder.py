@@ -12,7 +12,7 @@ from typing import Any
 from stretto.cli.batch.identity import file_digest
 from stretto.cli.batch.job import Job
 from stretto.cli.errors import CommandError
-from stretto.files import remove_partials, write_bytes
+from stretto.files import naming, remove_partials, write_bytes
 
 JOURNAL = "stretto.jsonl"
 STALE = "stale"
@@ -103,7 +103,7 @@ class Folder:
             "inputs": job.inputs,
             "sha256": digest,
         }
-        with (self.path / JOURNAL).open("a+b") as journal:
+        with naming(self.path / JOURNAL), (self.path / JOURNAL).open("a+b") as journal:
             if journal.tell():
                 journal.seek(-1, os.SEEK_END)
             is_cut = journal.read(1) not in (b"", b"\n")

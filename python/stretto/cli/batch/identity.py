@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from stretto.cli import adapters
 from stretto.cli.errors import CommandError
 
 _BLOCK_BYTES = 1 << 20
@@ -34,7 +35,7 @@ def _model_files(folder: Path) -> list[Path]:
     return [index, *(file for part in folder.iterdir() if part.name in parts for file in part.rglob("*"))]
 
 
-def _source_digest(source: str, config: str | None) -> str:
+def _source_digest(source: str, config: str) -> str:
     if os.path.isfile(source):
         digest, folder = file_digest(Path(source)), Path(source).absolute().parent
         # A model's file takes its configuration from a diffusers folder in which it lies.
@@ -46,8 +47,13 @@ def _source_digest(source: str, config: str | None) -> str:
         return digest_of({file.relative_to(source).as_posix(): file_digest(file) for file in files})
     from huggingface_hub import try_to_load_from_cache
 
-    cached = config and try_to_load_from_cache(source, config)
+    cached = try_to_load_from_cache(source, config)
     return f"{source}@{Path(cached).parent.name}" if isinstance(cached, str) else source
+
+
+def _lora_digest(source: str) -> str:
+    path = Path(source if os.path.isfile(source) else adapters.fetch_lora(source))
+    return file_digest(path) if path.is_file() else f"{source}@{path.name}"
 
 
 def weight_digests(options: Namespace) -> list[tuple[str, str]]:
@@ -55,9 +61,9 @@ def weight_digests(options: Namespace) -> list[tuple[str, str]]:
     sources = [
         (options.model, "model_index.json"),
         *((source, "config.json") for source, _, _ in options.controlnet),
-        *((source, None) for source, _ in options.lora),
     ]
-    return [(source, _source_digest(source, config)) for source, config in sources]
+    loras = [(source, _lora_digest(source)) for source, _ in options.lora]
+    return [(source, _source_digest(source, config)) for source, config in sources] + loras
 
 
 def settings_digest(options: Namespace, weights: list[tuple[str, str]], suffix: str) -> str:

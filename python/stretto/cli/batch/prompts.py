@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from stretto.cli.batch.decoding import BadFile, decode
 from stretto.cli.errors import UsageError, warn
 
 MOST_BYTES = 256 << 20
@@ -25,15 +24,23 @@ _NAMES = {
     "seed": ("seed",),
 }
 _DELIMITERS = ",;\t|"
-# A control character, which `decode` lets into no text.
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+# A control character, and so in no prompt.
 _NO_DELIMITER = "\x1f"
 _MOST_TITLE_LINES = 20
 # Around a list that was pasted from a chat.
 _FENCE = re.compile(r"\A```\w*(?=\n)|(?<=\n)```\s*\Z")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+# An object, or a list of objects or strings. Prompts hold brackets too: "[oil] a {red|blue} fox".
+_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"')
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 Row = tuple[int, list[tuple[str, Any]]]  # a line, and the names and values that start on it
+
+
+class BadFile(Exception):
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem if line is None else f"line {line}: {problem}")
 
 
 @dataclass(frozen=True)
@@ -59,36 +66,57 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     )
 
 
-def _fields(cells: list[str]) -> int:
-    return sum(not set(names).isdisjoint(map(_plain, cells)) for names in _NAMES.values())
+def _decode(data: bytes, given: str | None) -> str:
+    """The text, with every line ending in a line feed."""
+    found = json.detect_encoding(data)
+    encoding = found if given is None or found in ("utf-8-sig", "utf-16", "utf-32") else given
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeError as error:
+        raise BadFile(
+            f"must be text in {encoding.upper()} ({error}); save it as UTF-8 text or CSV, or give its "
+            "--encoding, such as cp1252, cp1250 or gbk"
+        ) from None
+    # Joined files keep their byte order marks, and DOS ends a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").rstrip("\x1a")
+    if control := _CONTROL.search(text):
+        raise BadFile(
+            f"must be text; got the character {control[0]!r}", text.count("\n", 0, control.start()) + 1
+        )
+    return text
 
 
-def _is_phrase(content: str, delimiter: str, cells: list[str]) -> bool:
-    """Such as "a terminal, prompt, green text"."""
-    has_others = any(_plain(cell) and not _fields([cell]) for cell in cells)
-    return delimiter != "\t" and f"{delimiter} " in content and has_others and _fields(cells) < 2
+def _words(content: str) -> list[str]:
+    """The cells of a line that might be a header."""
+    return [_plain(cell) for cell in re.split(f"[{_DELIMITERS}]", content)]
 
 
-def _header(text: str, is_table: bool, note: Callable[[str], None]) -> tuple[int, str, list[str]] | None:
-    """The line of the header, below any title, its delimiter and its cells."""
-    alone = None
-    for index, (line, content) in enumerate(islice(_lines(text), _MOST_TITLE_LINES + 1 if is_table else 1)):
+def _header(text: str, note: Callable[[str], None]) -> tuple[int, str] | None:
+    """The first of the lines that name the most fields. A title may stand above it."""
+    top = list(islice(_lines(text), _MOST_TITLE_LINES + 1))
+    if not top:
+        return None
+    fields = {
+        (line, content): sum(not set(names).isdisjoint(_words(content)) for names in _NAMES.values())
+        for line, content in top
         # Below the first line, a cell such as "text" is more likely a negative prompt than a name.
-        names = {name for name in _NAMES["prompt"] if index == 0 or "prompt" in name}
-        # Spreadsheets save tables as .txt too. A prompt may hold a word such as "text" between commas.
-        names = names if is_table else {"prompt"}
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([content[:LONGEST_PROMPT]], delimiter=delimiter, skipinitialspace=True))
-            if len(cells) < 2 or names.isdisjoint(map(_plain, cells)):
-                continue
-            is_row = alone is not None and _plain(alone[2][0]) == "prompt" and _fields(cells) < 2
-            if not is_row and not ((alone or not is_table) and _is_phrase(content, delimiter, cells)):
-                return line, delimiter, cells
-            note(f"line {line} is read as a prompt; if it is a header, put it first in a .csv file")
-        # Alone on its line, a name is a title, or else the header of rows whose commas need no quotes.
-        if alone is None and _plain(content) in names:
-            alone = line, _NO_DELIMITER, [content.strip().strip('"')]
-    return alone
+        if any(
+            word in _NAMES["prompt"] and (line == top[0][0] or "prompt" in word) for word in _words(content)
+        )
+    }
+    if not fields:
+        raise BadFile(
+            "must be a header with a column named prompt; for a prompt a line, name the file .txt", top[0][0]
+        )
+    line, content = max(fields, key=fields.__getitem__)
+    for other, row in fields:
+        if other > line and len(_words(content)) == 1 < len(_words(row)) and not _QUOTED.fullmatch(row):
+            raise BadFile(
+                "may be a header or a prompt; delete the lines above it, or put it in quotes", other
+            )
+    if line > top[0][0]:
+        note(f"has its header on line {line}; the lines above it were skipped")
+    return line, content
 
 
 def _as_typed(content: str, delimiter: str) -> list[str] | None:
@@ -101,7 +129,17 @@ def _as_typed(content: str, delimiter: str) -> list[str] | None:
     return [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
 
 
-def _table(text: str, start: int, delimiter: str, names: list[str]) -> Iterator[Row]:
+def _swallows_rows(cells: list[str], lines: list[str], delimiter: str, header: list[str]) -> bool:
+    """Whether stray quotes, as in `"Starry night` and `a ruler, 12"`, seem to have made one cell of rows."""
+    if not any("\n" in cell and delimiter in cell for cell in cells):
+        return False
+    rows = [dict(zip(header, each.split(delimiter), strict=False)) for each in lines if each.strip()]
+    return delimiter == "\t" or all(row.get("seed", "").strip().isdigit() for row in rows)
+
+
+def _table(text: str, start: int, content: str) -> Iterator[Row]:
+    delimiter = max(_DELIMITERS, key=content.count) if len(_words(content)) > 1 else _NO_DELIMITER
+    names = next(csv.reader([content[:LONGEST_PROMPT]], delimiter=delimiter, skipinitialspace=True))
     # Spaces after a closing quote are common at the end of a line, and strict mode would refuse them.
     lines = [re.sub(r'" +$', '"', each) for each in islice(io.StringIO(text), start, None)]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -120,7 +158,14 @@ def _table(text: str, start: int, delimiter: str, names: list[str]) -> Iterator[
                     f'a quoted cell must end in a quote, and write its own quotes as "" ({error})', line
                 ) from None
             cells = typed
-        if not "".join(cells).strip() or list(map(_plain, cells)) == header:
+        if _swallows_rows(cells, lines[line - start - 1 : reader.line_num], delimiter, header):
+            raise BadFile(
+                f"has a quote that only line {start + reader.line_num} closes, which joins the rows between; "
+                'put quotes around each prompt, and write its own quotes as ""',
+                line,
+            )
+        # Joined files repeat their header. A single name could as well be a prompt.
+        if not "".join(cells).strip() or (len(header) > 1 and list(map(_plain, cells)) == header):
             continue
         # Columns before the first name are an index, as pandas saves one.
         if any(cell.strip() and index > named[0] and index not in named for index, cell in enumerate(cells)):
@@ -149,24 +194,25 @@ def _json(text: str) -> Iterator[Row]:
         yield line, [("prompt", value)] if isinstance(value, str) else list(value)
 
 
+def _plain_text(text: str) -> Iterator[Row]:
+    line, first = next(_lines(text), (0, ""))
+    if _LIKE_JSON.match(text):
+        raise BadFile("looks like JSON; name the file .json", line)
+    if "prompt" in _words(first):
+        raise BadFile(
+            "looks like a header; name the file .csv or .tsv. If it is a prompt, move it below another", line
+        )
+    return ((line, [("prompt", content)]) for line, content in _lines(text))
+
+
 def _rows(text: str, suffix: str, note: Callable[[str], None]) -> Iterable[Row]:
     text = _FENCE.sub("", text)
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
+    if suffix in (".jsonl", ".ndjson", ".json"):
         return _json(text)
-    is_table = suffix in (".csv", ".tsv")
-    header = _header(text, is_table, note)
-    first = next(_lines(text), (0, ""))[0]
-    if is_table:
-        if header is None and first:
-            raise BadFile(
-                "must be a header with a column named prompt; for a prompt a line, name the file .txt", first
-            )
-        if header and header[0] > first:
-            note(f"has its header on line {header[0]}; the lines above it were skipped")
-        return _table(text, *header) if header else ()
-    if header:
-        return _table(text, *header)
-    return ((line, [("prompt", content)]) for line, content in _lines(text))
+    if suffix not in (".csv", ".tsv"):
+        return _plain_text(text)
+    header = _header(text, note)
+    return _table(text, *header) if header else ()
 
 
 def _text(field: str, value: Any, line: int) -> str | None:
@@ -217,7 +263,7 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
     try:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise BadFile(f"must have at most {MOST_BYTES} bytes; got {size}")
-        rows = _rows(decode(path.read_bytes(), encoding, note), path.suffix.lower(), note)
+        rows = _rows(_decode(path.read_bytes(), encoding), path.suffix.lower(), note)
         prompts = [_prompt(row, unread) for row in islice(rows, MOST_PROMPTS + 1)]
         if not 1 <= len(prompts) <= MOST_PROMPTS:
             raise BadFile(f"must hold 1 to {MOST_PROMPTS} prompts; got {'more' if prompts else 'none'}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stretto.cli import arguments
 from stretto.cli.errors import UsageError
-from stretto.files import write_text
+from stretto.files import is_same_file, write_text
 
 if TYPE_CHECKING:
     from stretto.topology import Topology
@@ -62,7 +62,7 @@ def run(options: Namespace) -> None:
     from stretto.cli.topo.outline import outline, path_table
 
     kind, topology = _format(options), _read(options.file)
-    if options.file and options.output and options.output.exists() and options.output.samefile(options.file):
+    if options.file and options.output and is_same_file(options.output, options.file):
         raise UsageError(f"argument --output: must differ from the input; got {str(options.output)!r}")
     encoding = "utf-8" if options.output else sys.stdout.encoding or "ascii"
     if kind == "xml":

@@ -10,6 +10,9 @@ from PIL import Image
 from stretto.cli import generate, pipelines
 from stretto.cli.arguments import Parser
 from stretto.cli.batch import identity
+from stretto.cli.batch.folder import Folder
+from stretto.cli.batch.job import Job
+from support import room_on_disk
 
 PROMPTS = ["a fox", "a cat", "an owl"]
 
@@ -29,6 +32,16 @@ def drawn(monkeypatch):
 
     monkeypatch.setattr(pipelines, "draw", spy)
     return prompts
+
+
+def test_a_full_disk_names_the_journal():
+    with pytest.raises(OSError, match=r": 'stretto\.jsonl'$"), room_on_disk(10):
+        Folder(Path()).store(Job("000001.png", 1, "a fox", None, 0, "digest"), b"")
+
+
+def test_the_journal_is_not_both_read_and_written(batch):
+    status, _, err = batch(['{"prompt": "a fox"}'], "-o", ".", name="stretto.jsonl")
+    assert (status, "must not be the output folder's stretto.jsonl" in err) == (2, True)
 
 
 def test_each_file_is_that_of_a_single_run(batch, command, tiny_folder, results):
