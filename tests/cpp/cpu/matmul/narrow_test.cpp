@@ -95,7 +95,7 @@ TEST_P(Narrow, OnlyWideConvolutionsTakeInt8) {
   for (const int64_t outputs : {128, 1027}) {
     Model m;
     m.output(m.conv(m.input({1, 131, 5, 7}), {.outputs = outputs, .filter = {1, 1}}));
-    EXPECT_EQ(check(m).find("in int8") != std::string::npos, outputs > 1024 && kernels_.int8 != nullptr);
+    EXPECT_EQ(check(m).find("int8") != std::string::npos, outputs > 1024 && kernels_.int8 != nullptr);
   }
 }
 
