@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,23 @@ from stretto.attention.for_transformers.rows import Rows, Update
 
 # In older versions of transformers, `crop(0)` removes every token; in newer ones, none.
 _CROP_COUNTS_REMOVED = "tokens_to_remove" in inspect.signature(DynamicLayer.crop).parameters
+
+
+def _refuse_other_states(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "a paged cache holds only keys and values, and this model also has recurrent layers or other state; "
+        "leave past_key_values out"
+    )
+
+
+class _Layers(list[Any]):
+    """Keys bring their layer. A model that asks for one before them wants to keep something else there."""
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return super().__getitem__(index)
+        except IndexError:
+            _refuse_other_states()
 
 
 class _Layer(CacheLayerMixin):
@@ -70,7 +87,7 @@ class TransformersCache(Cache):
         self, blocks: int | None = None, *, block_size: int = 16, dtype: torch.dtype | None = None
     ) -> None:
         """Without `blocks` it grows. `dtype` is a float type or torch.int8; by default the model's."""
-        super().__init__(layers=[])
+        super().__init__(layers=_Layers())
         self._rows = Rows(blocks, block_size, dtype)
 
     @property
@@ -88,6 +105,17 @@ class TransformersCache(Cache):
         while len(self.layers) <= layer_idx:
             self.layers.append(_Layer(self._rows, len(self.layers)))
         return self.layers[layer_idx].update(key_states, value_states)
+
+    def _with_keys(self, layer: int) -> int:
+        """Models ask layer 0 how far they have come, even if it has no attention."""
+        written = self._settled().written
+        return min(written) if layer == 0 and written else layer
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(self._with_keys(layer_idx))
+
+    def get_mask_sizes(self, query_length: Any, layer_idx: int) -> tuple[int, int]:
+        return super().get_mask_sizes(query_length, self._with_keys(layer_idx))
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, None]]:
         for layer in self.layers:
@@ -115,7 +143,6 @@ class TransformersCache(Cache):
         count = checks.whole_number("repeats", repeats, 1)
         self.batch_select_indices(torch.arange(len(self._settled().sequences)).repeat_interleave(count))
 
-    def has_previous_state(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("a paged cache holds only keys and values; this model also has recurrent layers")
-
-    update_conv_state = update_recurrent_state = has_previous_state
+    has_previous_state = get_conv_state = get_recurrent_state = increase_count = _refuse_other_states
+    update_conv_state = update_recurrent_state = _refuse_other_states
+    get_compression_tail = update_compressed_states = _refuse_other_states

@@ -9,14 +9,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
+from stretto.attention.for_transformers import arguments
 from stretto.attention.for_transformers.deferred import Deferred, materialised
 from stretto.attention.functional import scaled_dot_product_attention
 from stretto.log import logger
+
+# In transformers 5.5 these claim to take boolean masks, and then add to them or lose causality without one.
+_ADD_TO_MASKS = ("doge", "glm_moe_dsa")
 
 
 def mask(*args: Any, config: Any = None, **kwargs: Any) -> Tensor | None:
     """Boolean, or None where a flag will do; but floats for a model that may add the mask itself."""
     if config is None or _takes_boolean_masks(config.__class__):
+        # Older versions of transformers pass the queries' positions.
+        queries = kwargs.get("q_length", len(kwargs.get("cache_position", ())))
+        if queries not in (1, kwargs.get("kv_length")):
+            kwargs["allow_is_causal_skip"] = False  # a flag would not say where the queries lie
         return masking_utils.sdpa_mask(*args, config=config, **kwargs)
     return masking_utils.eager_mask(*args, config=config, **kwargs)
 
@@ -30,6 +38,8 @@ def _descendants(kind: Any) -> Iterator[type]:
 @functools.cache
 def _takes_boolean_masks(config_class: type) -> bool:
     """Any model may be given a registered name, even one that goes on with eager attention of its own."""
+    if getattr(config_class, "model_type", None) in _ADD_TO_MASKS:
+        return False
     models = [
         each for each in _descendants(PreTrainedModel) if getattr(each, "config_class", None) is config_class
     ]
@@ -65,11 +75,12 @@ def attention(
     position_bias: Tensor | None = None,
     sliding_window: int | None = None,
     output_attentions: bool | None = False,
-    **_: Any,
-) -> tuple[Tensor, None]:
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, tokens, size], and gives [batch, tokens, heads, size].
 
-    The mask already has any sliding window. Without one, a causal layer is causal from the top left.
+    The mask already has any sliding window. Without one, a causal layer's queries are the last tokens:
+    Gemma 4 drops the others for `logits_to_keep`.
     """
     if output_attentions:
         _warn_of_weights()
@@ -80,11 +91,12 @@ def attention(
         is_causal = config is None or _takes_boolean_masks(config.__class__)
     is_causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    own = arguments.own_attention_for(type(module), others, has_mask=attention_mask is not None)
 
     if type(key) is Deferred and type(value) is Deferred and key.update is value.update and key is not value:
         update = key.update
         update.store(attention_mask)
-        if not dropout and position_bias is None and key.part == 0:
+        if own is None and not dropout and position_bias is None and key.part == 0:
             output = update.attend(query, attention_mask, is_causal, sliding_window, options)
             if output is not None:
                 return output, None
@@ -95,14 +107,22 @@ def attention(
 
     if attention_mask is not None and attention_mask.shape[-1] > key.shape[2]:
         attention_mask = attention_mask[..., : key.shape[2]]
+    if is_causal and (position_bias is not None or own is not None):
+        queries, keys = query.shape[2], key.shape[2]
+        attention_mask = query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries)
+        is_causal = False
+    if own is not None:
+        if attention_mask is not None and attention_mask.dtype is torch.bool:
+            attention_mask = torch.where(attention_mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+        known = {"softcap": softcap, "s_aux": s_aux, "position_bias": position_bias}
+        others |= {name: each for name, each in known.items() if each is not None}
+        return own(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
     if position_bias is not None:
-        if is_causal:
-            attention_mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
-        attention_mask, is_causal = _with_bias(attention_mask, position_bias), False
-    grouped = query.shape[1] != key.shape[1]
-    output = scaled_dot_product_attention(
-        query, key, value, attention_mask, dropout, is_causal, enable_gqa=grouped, **options
-    )
+        attention_mask = _with_bias(attention_mask, position_bias)
+    options |= {"enable_gqa": query.shape[1] != key.shape[1]}
+    if is_causal and query.shape[2] != key.shape[2]:
+        options["align"] = "bottom_right"
+    output = scaled_dot_product_attention(query, key, value, attention_mask, dropout, is_causal, **options)
     return output.transpose(1, 2).contiguous(), None
 
 
