@@ -33,7 +33,7 @@ Attender::Attender(const Target& target, AttentionKernels kernels, const Scoring
       scoring_(scoring),
       weighs_directly_(keys_.weigh_directly != nullptr && !scoring.adds_mask && scoring.softcap == 0 &&
                        (keys_.element == Element::kBfloat16) == (values_.element == Element::kBfloat16) &&
-                       !(scoring.wants_lse && keys_.element == Element::kBfloat16)),
+                       (!scoring.wants_lse || keys_.element != Element::kBfloat16)),
       score_floats_(std::max(round_up(limits.keys, keys_.tile_rows), values_.stored_words(limits.keys)) *
                     values_.panel_pitch(micro_.panel_width)) {
   const double unit = scoring.adds_mask ? 1 : std::numbers::log2e;

@@ -64,7 +64,8 @@ inline void column_moments(const Source& x, int64_t rows, int64_t cols, float* s
 
 inline int64_t add_relative_squares(const float* x, int64_t count, float* sums) {
   const float mean = sum_of(x, count, [](Vec v) { return v * v; }) / static_cast<float>(count);
-  if (!(mean > 1e-35F && mean < kInfinity)) return count;
+  const bool is_usable = mean > 1e-35F && mean < kInfinity;  // nor NaN
+  if (!is_usable) return count;
   const float scale = 1 / mean;
   for_each_vector(count, [&](int64_t c, int64_t lanes) {
     const Vec v = load(x + c, lanes);
