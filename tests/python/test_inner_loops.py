@@ -4,11 +4,14 @@ import platform
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from stretto import _core
 
+# The installed copy has no symbols.
+BUILT = Path(__file__).parents[2] / "build" / "python" / Path(_core.__file__).name
 # An instruction set, its arithmetic, the rows and vectors of its tile, and the products in a step.
 TILES = [
     ("avx2", "FloatMath", 6, 2, 12),
@@ -23,13 +26,15 @@ TILES = [
 ]
 
 pytestmark = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("objdump"),
-    reason="reads x86 code with GNU binutils",
+    (platform.system(), platform.machine()) != ("Linux", "x86_64")
+    or not shutil.which("objdump")
+    or not BUILT.exists(),
+    reason="reads the x86 code of `make build` with GNU binutils",
 )
 
 
 def output_of(*command):
-    return subprocess.run([*command, _core.__file__], capture_output=True, text=True, check=True).stdout
+    return subprocess.run([*command, BUILT], capture_output=True, text=True, check=True).stdout
 
 
 @pytest.fixture(scope="module")

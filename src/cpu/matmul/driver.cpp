@@ -171,7 +171,9 @@ bool Driver::run(const Launch& launch, const Ends& ends, bool refuses_sparse) co
 
 void Driver::multiply(const Run& run, int thread, const Work& work, const Work& next) const {
   const Launch& launch = run.launch;
-  const auto& [groups, output, all_cols] = *work.task;
+  const Range groups = work.task->groups;
+  const Range all_cols = work.task->cols;
+  const auto output = work.task->output;
   const auto sides = static_cast<int64_t>(problem_.sides());
   const bool is_first = work.block == 0;
   const bool is_last = channels_of(work.block).end() == channels_.end();

@@ -70,7 +70,12 @@ def _bfloat16(me, transport):
         ours, theirs = (each.model.layers[0].mlp.experts(x, choices, weights) for each in (model, plain))
     assert ours.dtype == torch.bfloat16
     assert (ours - wanted).norm() < (theirs - wanted).norm()
-    assert (ours != wanted.bfloat16()).float().mean() < 0.01
+    # The second product takes bf16, as the first does. Nothing after it is rounded but the whole sum.
+    experts = exact.model.layers[0].mlp.experts
+    gate, up = torch.einsum("tkoi,ti->tko", experts.gate_up_proj[choices], x.float()).chunk(2, -1)
+    inner = (experts.act_fn(gate) * up).bfloat16().float()
+    summed = torch.einsum("tkoi,tki,tk->to", experts.down_proj[choices], inner, weights.float())
+    assert (ours != summed.bfloat16()).float().mean() < 0.01
 
 
 def test_bfloat16_is_rounded_once(ranks, transport):
