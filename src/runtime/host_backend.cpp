@@ -53,7 +53,7 @@ class HostBackend final : public Backend {
       // PyTorch's flash attention takes nothing else, and its plain one is several times slower.
       Requirement& heads = result.inputs.back();
       heads.form = Requirement::Form::kUnitStride;
-      std::ranges::stable_partition(heads.order, [](int64_t dim) { return dim != 3; });
+      std::stable_partition(heads.order.begin(), heads.order.end(), [](int64_t dim) { return dim != 3; });
     }
     const bool is_product = site.node.op == Op::kLinear || site.node.op == Op::kMatmul;
     for (const ValueId id : site.node.outputs) {

@@ -22,8 +22,8 @@ class Rotary final : public Kernel {
     const Layout& out = site.outputs[0];
     const Dims order = row_order(out);
     for (const Layout& operand : {site.inputs[0], site.inputs[1], site.inputs[2], out}) {
-      Layout& ordered = operands_.emplace_back(operand.dtype, permuted(out.shape, order),
-                                               permuted(broadcast(operand, out.shape).strides, order));
+      Layout& ordered = operands_.emplace_back(Layout{
+          operand.dtype, permuted(out.shape, order), permuted(broadcast(operand, out.shape).strides, order)});
       ordered.shape.insert(ordered.shape.begin(), 1);
       ordered.strides.insert(ordered.strides.begin(), 0);
     }
