@@ -53,6 +53,7 @@ class CpuBackend final : public Backend {
       }
     }
     if (suits_onednn(graph, node, target_)) return std::string(kHandedToOnednn);
+    if (is_too_large_to_schedule(graph, node)) return "its result is too large to schedule";
     if (operation != nullptr && operation->refusal != nullptr) return operation->refusal(graph, node);
     return refuse_unless_floats(graph, node, node.inputs.size());
   }

@@ -74,6 +74,16 @@ ProductShape shape_of(const Graph& graph, const Node& product) {
           is_conv};
 }
 
+bool is_too_large_to_schedule(const Graph& graph, const Node& node) {
+  // Three times what a whole 720p video of 81 frames needs in one convolution.
+  constexpr int64_t kMostBlocks = int64_t{1} << 24;
+  if (node.op != Op::kLinear && node.op != Op::kMatmul && node.op != Op::kConv) return false;
+  const Dims& out = graph.shape(node.output());
+  const int64_t cols = node.op == Op::kConv ? out[1] : out.back();
+  const int64_t block = std::min<int64_t>(shape_of(graph, node).rows, 16) * std::min<int64_t>(cols, 256);
+  return element_count(out) / block > kMostBlocks;
+}
+
 Arithmetic choose_arithmetic(const ProductShape& shape, const Target& target) {
   if (is_too_small(shape)) return {target.micro.float32};
   const MatmulKernels kernels = allowed(target.micro, target.precision, shape.dtype);

@@ -19,6 +19,9 @@ struct ProductShape {
 /// Of a linear layer, a matrix product or a convolution.
 ProductShape shape_of(const Graph& graph, const Node& product);
 
+/// A schedule lists its blocks, and so must not have billions. False for a node that is no product.
+bool is_too_large_to_schedule(const Graph& graph, const Node& node);
+
 struct Arithmetic {
   const MatmulKernel* kernel;
   int64_t block_words = kernel->block_words;
