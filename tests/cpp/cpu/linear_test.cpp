@@ -1,4 +1,5 @@
 
+#include "cpu/matmul/policy.h"
 #include "support/model.h"
 
 namespace stretto::testing {
@@ -60,6 +61,14 @@ TEST(Linear, BatchedProductsTakeTransposedAndBroadcastOperands) {
     m.output(m.add({.op = Op::kMatmul, .inputs = {a, b}}, {2, 3, rows, cols}));
     m.check();
   });
+}
+
+TEST(Linear, BillionsOfRowsAreNotScheduled) {
+  for (const int shift : {27, 31}) {
+    Model m;
+    m.linear(m.expand(m.input({1, 4}), {int64_t{1} << shift, 4}), 3);
+    EXPECT_EQ(cpu::is_too_large_to_schedule(m.graph, m.graph.nodes.back()), shift == 31);
+  }
 }
 
 }  // namespace
