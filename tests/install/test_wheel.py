@@ -43,7 +43,9 @@ def test_its_command_tells_its_version(installed, wheel):
 def test_it_runs_on_a_processor_without_avx(installed):
     qemu = shutil.which("qemu-x86_64")
     assert qemu, "needs qemu-user"
-    assert installed.run(qemu, "-cpu", "Nehalem", installed.python, "-c", _SMALL_JOB) == "scalar\n"
+    # An inherited OPENBLAS_CORETYPE would make NumPy use the real processor's instructions.
+    command = (qemu, "-cpu", "Nehalem", installed.python, "-c", _SMALL_JOB)
+    assert installed.run(*command, OPENBLAS_CORETYPE="Nehalem") == "scalar\n"
 
 
 def test_it_shares_pytorchs_openmp_runtime_though_loaded_first(installed):
