@@ -127,8 +127,6 @@ def has_alpha(source: str) -> bool:
     """Whether the model's VAE decodes to RGBA. Reads no weights."""
     from diffusers import AutoencoderKL
 
-    if "vae" not in saved_class(source)[1]:
-        return False
     with loading("--model", source):
         config = AutoencoderKL.load_config(source, subfolder="vae")
     channels = (config[name] for name in ("out_channels", "input_channels", "in_channels") if name in config)

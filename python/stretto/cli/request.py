@@ -46,11 +46,10 @@ def _parameters(pipeline: Any) -> Parameters:
     return inspect.signature(pipeline.__call__).parameters
 
 
-def _pipeline_class(options: Namespace, control_class: str | None) -> Any:
+def _pipeline_class(options: Namespace, saved: Any, index: dict[str, Any], control_class: str | None) -> Any:
     """The saved pipeline's relative for the task, by the way that diffusers names them."""
     import diffusers
 
-    saved, index = pipelines.saved_class(options.model)
     if "num_frames" in _parameters(saved):
         if control_class:
             raise UsageError(f"argument --controlnet: needs an image model; got {saved.__name__}")
@@ -180,14 +179,16 @@ def prepare(options: Namespace) -> Request:
         adapters.check_lora_file(source)
     pipelines.quiet_libraries()
     control_class = adapters.control_class([source for source, _, _ in options.controlnet])
-    pipeline = _pipeline_class(options, control_class)
+    saved, index = pipelines.saved_class(options.model)
+    pipeline = _pipeline_class(options, saved, index, control_class)
     if options.attention is not None:
         _check_attention(options.attention, pipeline)
     if options.scheduler:
         pipelines.check_scheduler(options.model)
     call = _plain_arguments(options, pipeline) | _picture_arguments(options, pipeline, start, guides)
     fps = _fps(options, pipeline)
-    return Request(pipeline, control_class, call, fps, fps is None and pipelines.has_alpha(options.model))
+    has_alpha = fps is None and "vae" in index and pipelines.has_alpha(options.model)
+    return Request(pipeline, control_class, call, fps, has_alpha)
 
 
 def check_suffix(flag: str, name: str, request: Request) -> None:
