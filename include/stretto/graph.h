@@ -50,7 +50,8 @@ enum class Op : uint8_t {
                   ///< mask is added, or marks visible keys if bool; causal hides key j from query i < j
 
   kOpaque,  ///< any inputs and outputs {reason}; only its `call` defines it. Never merged, dropped or
-            ///< reordered against another opaque node, since it may draw random numbers
+            ///< reordered against another opaque node, since it may draw random numbers. With the optional
+            ///< {decides} at 1, its inputs are rounded as those of a comparison are
   kFused,   ///< made by passes; its `body` defines it
 };
 

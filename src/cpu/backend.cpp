@@ -59,9 +59,9 @@ class CpuBackend final : public Backend {
   }
 
   void rewrite(Graph& graph, int self) const override {
-    for (const auto pass : {find_rms_norms, find_all_rotaries, move_rotaries, find_attention, share_key_heads,
-                            fold_adapters, split_linears, merge_pointwise, sink_views, merge_pointwise,
-                            fuse_products, hoist_adapters, group_linears, expand_pads}) {
+    for (const auto pass : {keep_roundings, find_rms_norms, find_all_rotaries, move_rotaries, find_attention,
+                            share_key_heads, fold_adapters, split_linears, merge_pointwise, sink_views,
+                            merge_pointwise, fuse_products, hoist_adapters, group_linears, expand_pads}) {
       pass(graph, self);
     }
   }

@@ -69,6 +69,9 @@ struct WinogradFilter {
   int64_t position_stride;
 };
 
+/// A bit for each pixel of a tile.
+using PixelMarks = uint64_t;
+
 struct WinogradOutput {
   const float* sums;  ///< [position][tile][channel]
   int64_t tile_stride;
@@ -80,6 +83,11 @@ struct WinogradOutput {
   int64_t rows;  ///< of pixels inside the image
   int64_t cols;
   int64_t channels;
+  int64_t checked;  ///< of the first channels, in whole vectors unless they are all
+  float quiet;
+  /// For each tile, if any are checked: all bits but those of pixels at which no checked channel, less its
+  /// bias, exceeds `quiet` times its largest value in the tile. A NaN or an infinity exceeds nothing.
+  PixelMarks* loud;
 };
 
 /// F(tile x tile, 3x3), or F(tile x 1, 3x1).

@@ -82,7 +82,8 @@ class CudaBackend final : public Backend {
         node.refusal = *lack;
       }
     }
-    for (const auto pass : {expand_resamples, halve_linears, merge_pointwise, sink_views, merge_pointwise})
+    for (const auto pass :
+         {keep_roundings, expand_resamples, halve_linears, merge_pointwise, sink_views, merge_pointwise})
       pass(graph, self);
     fuse_epilogues(graph, self, can_fuse);
     expand_pads(graph, self);

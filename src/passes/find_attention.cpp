@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -46,6 +47,24 @@ Scores scores_of(const Graph& graph, const Matcher& matcher, ValueId id) {
   return scores;
 }
 
+/// Attention gives zeros for a query that sees no key, where a softmax gives NaN.
+ValueId undefined_if_blind(const Graph& graph, Writer& writer, ValueId attended, ValueId mask) {
+  Dims shape = graph.shape(mask);
+  shape.insert(shape.begin(), 4 - shape.size(), 1);
+  const Term hidden{.constant = -std::numeric_limits<double>::infinity()};
+  const ValueId seen = writer.apply(Scalar::kNe, writer.reshape(mask, shape), hidden, DType::kFloat32);
+  const ValueId counts = writer.add({.op = Op::kReduce, .inputs = {seen}, .attributes = {{"kind", "sum"}}},
+                                    {DType::kFloat32, {shape[0], shape[1], shape[2]}});
+  shape.back() = 1;
+  return writer.add({.op = Op::kPointwise,
+                     .inputs = {attended, writer.reshape(counts, shape)},
+                     .program = {{.op = Scalar::kInput},
+                                 {.op = Scalar::kInput, .args = {1}},
+                                 {.constant = std::numeric_limits<double>::quiet_NaN()},
+                                 {.op = Scalar::kWhere, .args = {1, 0, 2}}}},
+                    graph.values[attended]);
+}
+
 std::optional<ValueId> find(const Graph& graph, const Matcher& matcher, Writer& writer, ValueId result) {
   const Node* second = matcher.made_by(result, Op::kMatmul);
   const Node* softmax =
@@ -76,7 +95,9 @@ std::optional<ValueId> find(const Graph& graph, const Matcher& matcher, Writer& 
     node.inputs.push_back(writer.add({.op = Op::kExpand, .inputs = {scores.mask.value}},
                                      {graph.dtype(scores.mask.value), shape}));
   shape.back() = graph.shape(result).back();
-  return writer.add(node, {graph.dtype(result), shape});
+  const ValueId attended = writer.add(node, {graph.dtype(result), shape});
+  return scores.mask.is_constant() ? attended
+                                   : undefined_if_blind(graph, writer, attended, scores.mask.value);
 }
 
 }  // namespace

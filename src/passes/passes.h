@@ -9,6 +9,10 @@ namespace stretto {
 /// nobody reads.
 void simplify(Graph& graph);
 
+/// Rounds a value of a half type as it is made, if it leads to a comparison, an index or a sinusoid, or if
+/// its readers would otherwise see different numbers. The next back end is the host.
+void keep_roundings(Graph& graph, int backend);
+
 // These look for formulas, so they come before pointwise nodes are merged.
 
 /// x * rsqrt(mean(x * x) + eps) and x / max(norm(x), floor), along any one dimension, become RMS norms.
@@ -23,8 +27,7 @@ void find_all_rotaries(Graph& graph, int backend);
 /// rounding if only attention reads it.
 void move_rotaries(Graph& graph, int backend);
 
-/// softmax(q k * scale + mask) v becomes attention, unless its scores or weights are also needed. A query
-/// that sees no key then gives zeros, as in PyTorch's attention, and not NaN.
+/// softmax(q k * scale + mask) v becomes attention, unless its scores or weights are also needed.
 void find_attention(Graph& graph, int backend);
 
 /// Attention reads keys and values whose heads were repeated for a group of queries as they were before.

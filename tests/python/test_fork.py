@@ -132,7 +132,7 @@ def test_a_fork_while_another_thread_holds_the_locks(tmp_path):
 def test_a_fork_waits_for_another_threads_recording():
     class Marking(Block):
         def forward(self, x):
-            self.busy = True  # which a recording undoes at its end
+            vars(self)["busy"] = True  # which a recording undoes at its end
             return super().forward(x)
 
     model, x, recording = Marking(), torch.randn(2, 8), threading.Event()

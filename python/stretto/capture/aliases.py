@@ -15,6 +15,8 @@ import torch
 from stretto.capture.builder import Builder, Shape, Spec, Value
 from stretto.capture.signals import Split
 
+MAX_COPIES = 32
+
 
 class Geometry(NamedTuple):
     """Where a tensor's elements lie in its storage."""
@@ -111,22 +113,21 @@ class Slice:
             return part
         if self.length == 0:
             return parent
+        if step == 1 or self.length == 1:
+            return g.overwrite(parent, dim, start, part)
         last = start + (self.length - 1) * step
         head, tail = shape[:dim], shape[dim + 1 :]
-        if step > 1 and self.length * step == shape[dim] and start < step:
+        if self.length * step == shape[dim] and start < step:
             # One element of every group, as where rotary embeddings write the even channels.
             groups = g.reshape(parent, (*head, self.length, step, *tail))
             column = g.reshape(part, (*head, self.length, 1, *tail))
             return g.reshape(Slice(dim + 1, start, 1).put_back(g, groups, column), shape)
-        if step > 1 and self.length > 1:
-            # Pair each new element but the last with the old ones that follow it.
-            count = self.length - 1
-            old = g.reshape(g.slice(parent, dim, start, count * step), (*head, count, step, *tail))
-            new = g.reshape(g.slice(part, dim, 0, count), (*head, count, 1, *tail))
-            woven = g.concat([new, g.slice(old, dim + 1, 1, step - 1)], dim + 1)
-            middle = [g.reshape(woven, (*head, count * step, *tail)), g.slice(part, dim, count, 1)]
-        else:
-            middle = [part]
+        # Pair each new element but the last with the old ones that follow it.
+        count = self.length - 1
+        old = g.reshape(g.slice(parent, dim, start, count * step), (*head, count, step, *tail))
+        new = g.reshape(g.slice(part, dim, 0, count), (*head, count, 1, *tail))
+        woven = g.concat([new, g.slice(old, dim + 1, 1, step - 1)], dim + 1)
+        middle = [g.reshape(woven, (*head, count * step, *tail)), g.slice(part, dim, count, 1)]
         before = [g.slice(parent, dim, 0, start)] if start else []
         after = [g.slice(parent, dim, last + 1, shape[dim] - last - 1)] if last + 1 < shape[dim] else []
         return g.concat([*before, *middle, *after], dim)
@@ -167,6 +168,13 @@ class Memory:
     value: Value
     geometry: Geometry
     leaf: int | None = None  # the position of the argument or weight that owns it
+    copies: int = 0
+
+    def count_copy(self) -> None:
+        """Of all of it, for the sake of a write that in eager may touch a small part."""
+        self.copies += 1
+        if self.copies > MAX_COPIES:
+            raise Split("it writes to one tensor many times, in a way that would copy it each time")
 
 
 class Alias:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from stretto.capture.edits import Edits
-from stretto.capture.generators import undoing_draws
+from stretto.capture.environment import Footprint
 from stretto.capture.importer import Importer
 from stretto.capture.ledger import join_scopes
+from stretto.capture.observer import CHANGES_STATE, Observer
 from stretto.capture.outputs import Outputs
-from stretto.capture.recorder import Recorder, describe_error
+from stretto.capture.recorder import Recorder
 from stretto.capture.recording import Recording
-from stretto.capture.signals import Split
+from stretto.capture.signals import Split, describe_error
 from stretto.capture.snapshot import Snapshot
 from stretto.capture.strengths import Strengths
 from stretto.integrations import diffusers, transformers
@@ -25,6 +26,12 @@ from stretto.log import logger
 class Refusal(NamedTuple):
     reason: str
     raised: bool = False  # an exception stopped the recording: bad input, or something that fake tensors lack
+    lasts: bool = True  # the next attempt would fail as well
+
+
+class Attempt(NamedTuple):
+    outcome: Recording | Refusal
+    footprint: Footprint  # of the Python that ran
 
 
 def record(
@@ -34,43 +41,9 @@ def record(
     scope: str,
     name: str,
     strengths: Strengths | None = None,
-) -> Recording | Refusal:
+) -> Attempt:
     """A replay takes the leaves of `state`, `arguments` and `strengths`, then the objects of `arguments`."""
-    attempt = functools.partial(_attempt, run, state, arguments, strengths or Strengths(), scope, name)
-    outcome, draws = undoing_draws(attempt)
-    return Refusal(draws) if draws and isinstance(outcome, Recording) else outcome
-
-
-def _attempt(
-    run: Callable[[], Any], state: Snapshot, arguments: Snapshot, strengths: Strengths, scope: str, name: str
-) -> Recording | Refusal:
-    edits = Edits(arguments.containers)
-    try:
-        with (
-            strengths.standing_in(),
-            diffusers.caches_bypassed(state.objects),
-            transformers.tracing_announced(),
-        ):
-            outcome, fakes = _trace(run, state, arguments, strengths, edits, scope, name)
-    finally:
-        changes = [("it changes the module's Python state", state.undo_changes() or strengths.changed)]
-        edits.undo()
-        changes.append(("it changes its arguments", arguments.undo_changes()))
-    changes.append(("it keeps a tensor for later calls", _evict(fakes)))
-    if isinstance(outcome, Refusal):
-        return outcome
-    return next((Refusal(reason) for reason, happened in changes if happened), outcome)
-
-
-def _trace(
-    run: Callable[[], Any],
-    state: Snapshot,
-    arguments: Snapshot,
-    strengths: Strengths,
-    edits: Edits,
-    scope: str,
-    name: str,
-) -> tuple[Recording | Refusal, list[weakref.ref[torch.Tensor]]]:
+    strengths = strengths or Strengths()
     importer = Importer(
         state.leaves + arguments.leaves + strengths.leaves,
         [*state.leaf_names, *arguments.leaf_names, *["a strength"] * len(strengths.leaves)],
@@ -79,13 +52,50 @@ def _trace(
     recorder = Recorder(
         importer, scope, {key: join_scopes(scope, path) for key, path in state.scopes.items()}
     )
+    with diffusers.caches_bypassed(state.objects), transformers.tracing_announced():
+        observer = Observer(state, arguments, recorder.stop)
+        writes, environment = observer.writes, observer.environment
+        edits = Edits(arguments.containers, writes)
+
+        def describe(result: Any) -> Recording:
+            outputs = Outputs(result, edits.made(), importer, state, arguments)
+            importer.g.verify()
+            return Recording(importer.g, outputs, name, importer.draws > 0)
+
+        try:
+            with strengths.standing_in(writes):
+                outcome = _trace(run, describe, recorder, observer, name)
+        finally:
+            changes: list[tuple[str, object]] = [
+                (CHANGES_STATE, state.undo_changes(writes) or strengths.changed)
+            ]
+            edits.undo()
+            changes.append(("it changes its arguments", arguments.undo_changes(writes)))
+            place = environment.undo_changes(writes)
+            changes.append((f"it changes {place}, outside the module", place))
+        kept = _evict(importer.release(), [state, arguments, environment])
+    changes.append(("it keeps a tensor for later calls", kept))
+    if isinstance(outcome, Recording):
+        outcome = next((Refusal(reason) for reason, happened in changes if happened), outcome)
+    if isinstance(outcome, Recording) and not observer.saw_all:
+        outcome = Refusal("a debugger or a profiler hid its calls", lasts=False)
+    if isinstance(outcome, Recording) and any(each.was_disturbed for each in (state, arguments, environment)):
+        outcome = Refusal("another thread changed its state while it was recorded", lasts=False)
+    return Attempt(outcome, environment.footprint(recorder.asked_for_gradients))
+
+
+def _trace(
+    run: Callable[[], Any],
+    describe: Callable[[Any], Recording],
+    recorder: Recorder,
+    observer: Observer,
+    name: str,
+) -> Recording | Refusal:
     outcome: Recording | Refusal
     try:
-        with recorder.active():
+        with recorder.active(), observer.active():
             result = run()
-        outputs = Outputs(result, edits.made(), importer, state, arguments)
-        importer.g.verify()
-        outcome = Recording(importer.g, outputs, name)
+        outcome = describe(result)
     except Split as split:
         outcome = Refusal(str(split))
     except MemoryError:
@@ -97,28 +107,31 @@ def _trace(
         outcome = Refusal(recorder.split)
     elif recorder.failure:
         outcome = Refusal(f"while recording, {recorder.failure}", raised=True)
-    return outcome, importer.release()
+    return outcome
 
 
-def _evict(fakes: Sequence[weakref.ref[torch.Tensor]]) -> bool:
-    """Tells whether a fake tensor outlives the recording, and empties the `lru_cache`s that hold one."""
+def _evict(fakes: Sequence[weakref.ref[torch.Tensor]], snapshots: Sequence[Snapshot]) -> bool:
+    """Tells whether a fake tensor outlives the recording, and takes it out of whatever holds it."""
     for generation in range(3):
         if not any(fake() is not None for fake in fakes):
             return False
         gc.collect(generation)
     survivors = {id(fake()) for fake in fakes if fake() is not None}
-    if survivors:
-        for cache in gc.get_objects():
+    for snapshot in snapshots if survivors else ():
+        for cache in snapshot.objects:
             if type(cache) is functools._lru_cache_wrapper and _holds(cache, survivors):
                 cache.cache_clear()
+        for change in list(snapshot.watch.changes()):
+            if _holds(vars(change.holder) if isinstance(change.holder, type) else change.holder, survivors):
+                change.undo()
     return bool(survivors)
 
 
-def _holds(cache: object, ids: set[int]) -> bool:
-    level = [cache]
-    for _ in range(4):  # the cache's dict, an entry, and two levels of containers in it
+def _holds(holder: object, ids: set[int]) -> bool:
+    level = [holder]
+    for _ in range(6):  # a cache's dict, an entry, and the objects and containers in it
         level = gc.get_referents(*level)
         if any(id(item) in ids for item in level):
             return True
-        level = [item for item in level if type(item) in (dict, list, tuple)]
+        level = [item for item in level if not callable(item) and not isinstance(item, type(gc))]
     return False

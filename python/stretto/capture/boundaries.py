@@ -1,13 +1,21 @@
 """Code that must see real tensors on every call, so that no recording may contain it."""
 
-from functools import partial
-from types import FunctionType, MethodType
+from collections.abc import Iterable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from stretto.integrations import diffusers, transformers
+from stretto.integrations import diffusers, hooks, transformers
+
+ENTRY = "_compiled_call_impl"  # if a module has this attribute, a call goes to it
+
+
+class Entry:
+    """The base of what Stretto puts there."""
+
+    __slots__ = ()
 
 
 class Wrapper:
@@ -17,18 +25,22 @@ class Wrapper:
     replaced: Any  # the instance's own `forward` from before, or None
     module: nn.Module
 
+    def copy_for(self, module: nn.Module) -> "Wrapper":
+        raise NotImplementedError
+
     @property
     def __wrapped__(self) -> Any:
         return class_forward(self.module) if self.replaced is None else self.replaced
 
 
+def forward_in(namespaces: Iterable[Mapping[str, Any]]) -> Any:
+    return next(each["forward"] for each in namespaces if "forward" in each)
+
+
 def class_forward(module: nn.Module) -> Any:
     """The bound `forward` that the module would have without one on the instance."""
-    kind = type(module)
-    forward = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
-    if torch.compiler.is_dynamo_compiling() and isinstance(forward, FunctionType):
-        return partial(forward, module)  # the Dynamo of torch 2.11 cannot bind a method
-    return forward.__get__(module, kind) if hasattr(forward, "__get__") else forward
+    forward = forward_in(map(vars, type(module).__mro__))
+    return forward.__get__(module, type(module)) if hasattr(forward, "__get__") else forward
 
 
 def is_foreign_forward(module: nn.Module, forward: object) -> bool:
@@ -38,13 +50,25 @@ def is_foreign_forward(module: nn.Module, forward: object) -> bool:
     return forward is not None and not (isinstance(forward, MethodType) and forward == class_forward(module))
 
 
+def has_dynamos_entry(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None and not isinstance(module._compiled_call_impl, Entry)
+
+
+def is_dynamos_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in vars(module).get("_modules", ())
+
+
+def is_hooked(module: nn.Module, forward: object) -> bool:
+    """Whether the `forward` is Dynamo's, or that of a hook which moves weights or skips blocks."""
+    is_special = is_dynamos_wrapper(module) or not hooks.ATTRIBUTES.isdisjoint(vars(module))
+    return is_special and is_foreign_forward(module, forward)
+
+
 def in_forward(module: nn.Module, forward: object) -> str | None:
     """Why the module's own forward is a boundary, as the end of a sentence about the module."""
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript"
-    if (
-        forward is not None and is_foreign_forward(module, forward)
-    ) or module._compiled_call_impl is not None:
+    if (forward is not None and is_hooked(module, forward)) or has_dynamos_entry(module):
         return "has had its forward replaced"
     if processor := diffusers.custom_processor(module):
         return f"has the custom attention processor {processor}"

@@ -1,8 +1,10 @@
 """Builds a graph of the core, with a PyTorch closure for each node."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -35,10 +37,21 @@ class Value:
     dtype: torch.dtype
     id: int | None = None  # None for a constant that no node has read yet
     constant: torch.Tensor | None = None
+    pieces: "Pieces | None" = None  # of which it is the concatenation; it then has neither of those
+    joined: "Value | None" = None  # that concatenation, once something has read it
 
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+
+class Pieces(NamedTuple):
+    """A tensor that is being filled slice by slice. Joining it after each would take quadratic time."""
+
+    shape: Shape  # before any reshape
+    dim: int
+    starts: list[int]
+    parts: list[Value]
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -47,6 +60,10 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 def _constant(tensor: torch.Tensor) -> Value:
     return Value(tuple(tensor.shape), tensor.dtype, constant=tensor.resolve_conj().resolve_neg())
+
+
+def _pieces_along(x: Value, dim: int) -> Pieces | None:
+    return x.pieces if x.pieces is not None and x.pieces[:2] == (x.shape, dim) else None
 
 
 def _together(inputs: Sequence[Value], results: Sequence[Spec]) -> list[torch.Tensor]:
@@ -119,6 +136,7 @@ class Builder:
         pure: bool = True,
     ) -> list[Value]:
         """Adds one node with any number of results. `closure` maps its input tensors to them."""
+        inputs = [value if value.pieces is None else self.settled(value) for value in inputs]
         small = all(math.prod(result.shape) <= MAX_FOLDED_ELEMENTS for result in results)
         if pure and small and all(value.constant is not None for value in inputs):
             tensors = as_tensors(closure(*_together(inputs, results)))
@@ -155,6 +173,8 @@ class Builder:
         shape = tuple(shape)
         if shape == x.shape:
             return x
+        if x.pieces is not None:
+            return Value(shape, x.dtype, pieces=x.pieces)
         return self.node("reshape", [x], Spec(shape, x.dtype), lambda t: t.reshape(shape))
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
@@ -168,6 +188,8 @@ class Builder:
             return x
         if length == 0:
             start = 0
+        elif (step == 1 or length == 1) and (pieces := _pieces_along(x, dim)):
+            return self.concat(self._cut(pieces, start, start + length), dim)
         result = Spec((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.dtype)
         index = (*[slice(None)] * dim, slice(start, start + length * step, step))
         return self.node("slice", [x], result, lambda t: t[index], dim=dim, start=start, step=step)
@@ -194,6 +216,38 @@ class Builder:
         shape[dim] = sum(part.shape[dim] for part in parts)
         result = Spec(tuple(shape), parts[0].dtype)
         return self.node("concat", parts, result, lambda *tensors: torch.cat(tensors, dim), dim=dim)
+
+    def overwrite(self, x: Value, dim: int, start: int, part: Value) -> Value:
+        """`x` with `part` in place of a slice."""
+        pieces = _pieces_along(x, dim) or Pieces(x.shape, dim, [0], [x])
+        starts, parts, end = pieces.starts, pieces.parts, start + part.shape[dim]
+        first, after = bisect_right(starts, start) - 1, bisect_left(starts, end)
+        head = self._cut(pieces, starts[first], start)
+        tail = self._cut(pieces, end, starts[after - 1] + parts[after - 1].shape[dim])
+        new = [*head, part, *tail]
+        new_starts = accumulate((each.shape[dim] for each in new[:-1]), initial=starts[first])
+        starts, parts = (
+            [*starts[:first], *new_starts, *starts[after:]],
+            [*parts[:first], *new, *parts[after:]],
+        )
+        return Value(x.shape, x.dtype, pieces=Pieces(x.shape, dim, starts, parts))
+
+    def _cut(self, pieces: Pieces, start: int, end: int) -> list[Value]:
+        _, dim, starts, parts = pieces
+        cut = []
+        for i in range(bisect_right(starts, start) - 1, bisect_left(starts, end)) if start < end else ():
+            low, high = max(start - starts[i], 0), min(end - starts[i], parts[i].shape[dim])
+            cut.append(self.slice(parts[i], dim, low, high - low))
+        return cut
+
+    def settled(self, value: Value) -> Value:
+        """With its pieces joined."""
+        if value.pieces is None:
+            return value
+        if value.joined is None:
+            parts = [self.settled(part) for part in value.pieces.parts]
+            value.joined = self.reshape(self.concat(parts, value.pieces.dim), value.shape)
+        return value.joined
 
     def pad(self, x: Value, before: Sequence[int], after: Sequence[int], value: float) -> Value:
         """Pads the last dimensions."""
@@ -222,6 +276,7 @@ class Builder:
         return self.nodes("pointwise", [x], [Spec(x.shape, dtype)], lambda t: t.to(dtype), program=program)[0]
 
     def _id(self, value: Value) -> int:
+        value = self.settled(value)
         if value.id is None:
             assert value.constant is not None
             self.sources.append(value.constant)

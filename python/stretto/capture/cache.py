@@ -2,16 +2,18 @@
 
 import ctypes
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from stretto import _core
-from stretto.capture import keys
+from stretto.capture import frames, keys
 from stretto.capture.aliases import Geometry
-from stretto.capture.attempt import Refusal
+from stretto.capture.attempt import Attempt, Refusal
+from stretto.capture.environment import Environment, Footprint
 from stretto.capture.lru import LRU
 from stretto.capture.recording import Recording
+from stretto.capture.snapshot import Snapshot
 from stretto.capture.strengths import Question, Strengths
 
 MAX_RECORDINGS = 32
@@ -24,13 +26,48 @@ MAX_MAKEUPS = 4
 SAMPLED_BYTES = 512
 
 
+class Conditions(NamedTuple):
+    """What one attempt turned out to depend on, beyond its key."""
+
+    questions: tuple[Question, ...]
+    footprint: Footprint
+
+
+class Moment(NamedTuple):
+    """The parts of a call that say whether it meets some conditions."""
+
+    state: Snapshot
+    arguments: Snapshot
+    strengths: Strengths
+
+    def answer(self, conditions: Conditions) -> Hashable:
+        questions, footprint = conditions
+        environment = self.state.environments.get(footprint)
+        if environment is None or not environment.watch.unchanged():
+            environment = frames.exclusively(self._walk, footprint)
+        leaves = self.state.leaves + self.arguments.leaves if footprint.asked_for_gradients else ()
+        return (
+            conditions,
+            environment.values(),
+            tuple(question.answer(self.strengths.values) for question in questions),
+            tuple(getattr(leaf, "requires_grad", None) for leaf in leaves),
+        )
+
+    def _walk(self, footprint: Footprint) -> Environment:
+        known = self.state.environments
+        if len(known) >= MAX_RECORDINGS:
+            known.clear()
+        environment = known[footprint] = Environment.of(footprint, self.state)
+        return environment
+
+
 class Cache:
     """For one makeup: a set of layers and adapters, with weights of given shapes and types."""
 
     def __init__(self) -> None:
         self.outcomes: LRU[Recording | Refusal] = LRU(MAX_RECORDINGS)
         self.kept = _core.KeptWeights()  # under freeze=True; shared by all the recordings
-        self._questions: LRU[list[tuple[Question, ...]]] = LRU(MAX_RECORDINGS)
+        self._conditions: LRU[list[Conditions]] = LRU(MAX_RECORDINGS)
         self._variants: LRU[set[int]] = LRU(MAX_RECORDINGS)
         self._sightings: LRU[int] = LRU(MAX_VARIANTS)
 
@@ -39,22 +76,28 @@ class Cache:
         positions = (key.partition(" ")[0] for key in self.kept.keys)
         return [leaves[int(position)] for position in positions if position.isdigit()]
 
-    def find(self, key: Hashable, strengths: Strengths) -> Recording | Refusal | None:
-        for questions in self._questions.get(key) or ():
-            if outcome := self.outcomes.get((key, answer(questions, strengths))):
+    def find(self, key: Hashable, moment: Moment) -> Recording | Refusal | None:
+        for conditions in self._conditions.get(key) or ():
+            if outcome := self.outcomes.get((key, moment.answer(conditions))):
                 return outcome
         return None
 
-    def store(self, key: Hashable, strengths: Strengths, outcome: Recording | Refusal) -> None:
-        """`strengths` has just been through the attempt that gave `outcome`."""
-        questions = tuple(strengths.questions)
-        others = [each for each in self._questions.get(key) or () if each != questions]
-        self._questions.put(key, [questions, *others][:MAX_RECORDINGS])
-        self.outcomes.put((key, answer(questions, strengths)), outcome)
+    def store(self, key: Hashable, moment: Moment, attempt: Attempt) -> None:
+        """The moment's strengths have just been through the attempt."""
+        conditions = Conditions(tuple(moment.strengths.questions), attempt.footprint)
+        others = [each for each in self._conditions.get(key) or () if each != conditions]
+        self._conditions.put(key, [conditions, *others][:MAX_RECORDINGS])
+        self.outcomes.put((key, moment.answer(conditions)), attempt.outcome)
 
-    def answers(self, key: Hashable, strengths: Strengths) -> Hashable:
-        """How these strengths differ from others, as far as earlier recordings have cared."""
-        return tuple(answer(questions, strengths) for questions in self._questions.get(key) or ())
+    def replace(self, key: Hashable, moment: Moment, refusal: Refusal) -> None:
+        """Of the recording that `find` gives."""
+        for conditions in self._conditions.get(key) or ():
+            if self.outcomes.get(place := (key, moment.answer(conditions))):
+                self.outcomes.put(place, refusal)
+
+    def answers(self, key: Hashable, moment: Moment) -> Hashable:
+        """How this call differs from others with its key, as far as earlier recordings have cared."""
+        return tuple(map(moment.answer, self._conditions.get(key) or ()))
 
     def admit(self, tensors: Hashable, values: Hashable) -> bool:
         """Whether a call that has no outcome yet should be recorded."""
@@ -66,10 +109,6 @@ class Cache:
         sightings = (self._sightings.get(hash((tensors, values))) or 0) + 1
         self._sightings.put(hash((tensors, values)), sightings)
         return sightings >= REPEATS
-
-
-def answer(questions: Sequence[Question], strengths: Strengths) -> Hashable:
-    return questions, tuple(question.answer(strengths.values) for question in questions)
 
 
 def sample_weights(leaves: Sequence[Any]) -> int:

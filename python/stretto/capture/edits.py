@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
+from stretto.capture.writes import Writes
+
 
 def contents_of(container: Any) -> list[Any]:
     """A list's items, or a dict's keys and values in turn."""
@@ -19,17 +21,20 @@ def fill(container: Any, contents: Sequence[Any]) -> None:
 
 
 class Edits:
-    def __init__(self, containers: Sequence[Any]) -> None:
+    def __init__(self, containers: Sequence[Any], writes: Writes) -> None:
+        self._writes = writes
         self._before = [(container, contents_of(container)) for container in containers]
 
     def made(self) -> list[Any]:
         """The containers that have changed."""
-        return [container for container, before in self._before if _differs(container, before)]
+        return [container for container, _ in self._changed()]
 
     def undo(self) -> None:
-        for container, before in self._before:
-            if _differs(container, before):
-                fill(container, before)
+        for container, before in self._changed():
+            fill(container, before)
+
+    def _changed(self) -> list[tuple[Any, list[Any]]]:
+        return [each for each in self._before if _differs(*each) and self._writes.covers_argument(each[0])]
 
 
 def _differs(container: Any, before: list[Any]) -> bool:

@@ -40,19 +40,17 @@ class Fake(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
-        """Libraries look for this before they read a tensor's values."""
-        return FakeTensor
-
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{op} was given a tensor from one of Stretto's recordings, which has no values")
 
 
 def make_fake(layout: Layout, offset: int = 0) -> torch.Tensor:
+    """It ends up as a plain `Tensor`, since code may ask whether `type(x) is Tensor`."""
     dtype, shape, strides, device = layout
-    return torch.Tensor._make_wrapper_subclass(Fake, shape, strides, offset, dtype=dtype, device=device)
+    fake = torch.Tensor._make_wrapper_subclass(Fake, shape, strides, offset, dtype=dtype, device=device)
+    fake.__class__ = torch.Tensor  # type: ignore[assignment]
+    return fake
 
 
 def relay_out(fake: torch.Tensor, layout: Layout) -> None:

@@ -50,6 +50,11 @@ class FlopMeter(OverlappingMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would compile nothing under it, and raise for `fullgraph=True` and flex attention."""
+        return True
+
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0

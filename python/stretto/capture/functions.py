@@ -15,6 +15,7 @@ from stretto.capture.ledger import Ledger, Work
 from stretto.capture.lru import LRU
 from stretto.capture.options import Options
 from stretto.capture.recording import Recording
+from stretto.capture.signals import ReplayFailed
 from stretto.capture.snapshot import Snapshot
 from stretto.log import logger
 
@@ -75,7 +76,10 @@ class CompiledFunction:
                 outcome = frames.exclusively(self._record, key, args, list(first.values()), ledger)
             if isinstance(outcome, Refusal):
                 raise Declined(outcome.reason)
-            return outcome.replay(leaves, options, ledger, None)
+            try:
+                return outcome.replay(leaves, options, ledger, None)
+            except ReplayFailed as failure:
+                raise Declined(str(failure)) from None
 
     def _run_in_pytorch(self, run: Callable[[], Any], args: Sequence[Any], why: Work, ledger: Ledger) -> Any:
         signature = (why, keys.describe_leaves(args))
@@ -108,9 +112,10 @@ class CompiledFunction:
         arguments = Snapshot((self._names[i], args[i]) for i in tensors if i not in self._weights)
         start = time.perf_counter()
         with frames.entered(passes_through=True):
-            outcome = record(lambda: self._function(*args), state, arguments, "", ledger.component)
+            outcome, _ = record(lambda: self._function(*args), state, arguments, "", ledger.component)
         ledger.add_compilation(time.perf_counter() - start, recordings=int(isinstance(outcome, Recording)))
-        self._outcomes.put(key, outcome)
+        if isinstance(outcome, Recording) or outcome.lasts:
+            self._outcomes.put(key, outcome)
         return outcome
 
 

@@ -9,7 +9,7 @@ import torch
 
 from stretto import devices
 from stretto.capture import keys
-from stretto.capture.aliases import Alias, Geometry, Memory, OpaqueView
+from stretto.capture.aliases import MAX_COPIES, Alias, Geometry, Memory, OpaqueView
 from stretto.capture.builder import Builder, Closure, Spec, Value, as_tensors
 from stretto.capture.closures import Draw, view_of_copy, with_layouts
 from stretto.capture.fakes import Layout, make_fake, predict, relay_out
@@ -23,6 +23,11 @@ from stretto.capture.signals import Split, Unsupported
 
 def _spec(tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.dtype)
+
+
+def _has_same_bytes(a: Any, b: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return bool(a.numpy().tobytes() == b.numpy().tobytes())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,6 +51,7 @@ class Importer:
         self.leaf_count = len(leaves)
         self.draws = 0  # of random numbers
         self.written: set[Memory] = set()
+        self.borrowed: dict[Memory, torch.Tensor] = {}  # the real tensors that lie in NumPy's memory
         self._weights = weights
         self._names = names
         self._leaves = leaves
@@ -93,16 +99,28 @@ class Importer:
         if isinstance(item, torch.ScriptObject):
             raise Split("it passes a TorchScript object to an operator")
         if isinstance(item, torch.Tensor):
-            self._require(item)
+            memory = self._require(item).alias.memory
+            if memory in self.borrowed and not _has_same_bytes(self.borrowed[memory], memory.value.constant):
+                raise Split("it writes to a NumPy array that a tensor shares")
 
     def literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """Takes a tensor that the model has just made from Python data."""
         if reason := keys.why_unsupported(tensor):
             raise Split(f"it makes a tensor that {reason}")
-        return self._adopt(tensor, self.g.constant(tensor))
+        fake = self._adopt(tensor, self.g.constant(tensor))
+        with torch._C.DisableTorchFunction():
+            if not tensor.untyped_storage().resizable():
+                self.borrowed[self.alias(fake).memory] = tensor
+        return fake
 
     def read(self, item: Any) -> Any:
-        return self.alias(item).read(self.g) if isinstance(item, torch.Tensor) else item
+        if not isinstance(item, torch.Tensor):
+            return item
+        alias = self.alias(item)
+        value = alias.read(self.g)
+        if value.pieces is not None and value.joined is None and len(value.pieces.parts) > MAX_COPIES:
+            alias.memory.count_copy()
+        return self.g.settled(value)
 
     def new_fake(self, layout: Layout, offset: int, alias: Alias) -> torch.Tensor:
         self.g.uses(layout.device)
@@ -185,12 +203,15 @@ class Importer:
         inputs, closure = call.bind()
         if traits.is_random and not traits.rule:
             reason = "PyTorch draws all random numbers"
+        flops = estimate_flops(op, args, kwargs, result)
+        # All but a product may turn a small difference into a large one, as `floor` and `topk` do.
+        decides = flops <= sum(tensor.numel() for tensor in as_tensors(result))
         values = self.g.nodes(
             "opaque",
             inputs,
             call.results,
             closure if generator is None else Draw(closure, generator),
-            {"reason": reason, "flops": estimate_flops(op, args, kwargs, result)},
+            {"reason": reason, "flops": flops, "decides": int(decides)},
             pure=op.namespace == "aten" and not traits.is_random,
         )
         if any(value.constant is None for value in values):
@@ -246,6 +267,8 @@ class Importer:
         alias = self.alias(target)
         if alias.memory.leaf is not None:
             raise Split(f"it writes to {self._names[alias.memory.leaf]} in place")
+        if alias.memory in self.borrowed:
+            raise Split("it writes to a tensor that shares its memory with a NumPy array")
         if alias.memory.geometry.may_overlap_itself:
             raise Split("it writes to a tensor whose elements overlap")
         place = Geometry.of(target)
@@ -273,4 +296,5 @@ class Importer:
                     return self.g.cast(traits_of(twin).rule(call, *call.args, **call.kwargs), target.dtype)
                 except Unsupported as refusal:
                     reason = str(refusal)
+        self.alias(target).memory.count_copy()
         return self._opaque(op, args, kwargs, target, reason)[0]

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from stretto.capture import entry
 from stretto.capture.frames import lock
 from stretto.capture.ledger import Ledger
 from stretto.capture.options import Options
@@ -25,6 +26,7 @@ def uninstall(module: nn.Module) -> None:
             wrapper.retire()
         for member in module.modules():
             _unwrap(member)
+            entry.uninstall(member)
 
 
 def _unwrap(module: nn.Module) -> None:

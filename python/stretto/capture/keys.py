@@ -12,7 +12,7 @@ EXACT = frozenset(
     {type(None), type(...), bool, int, str, bytes, range}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 )
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 DTYPES = frozenset(
     {torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.complex64, torch.complex128}
     | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
@@ -66,7 +66,7 @@ def describe_leaves(leaves: Sequence[Any]) -> Key:
     """What a recording assumes about each tensor."""
     tokens: list[object] = []  # flat, since the cycle collector would visit a tuple for each
     for t in leaves:
-        if type(t) in _PLAIN_TENSORS and t.layout is torch.strided and not t.is_nested:
+        if type(t) in PLAIN_TENSORS and t.layout is torch.strided and not t.is_nested:
             tokens += (t.dtype, t.is_cpu or t.device, t.is_neg(), t.is_conj(), *t.shape, *t.stride())
         else:
             tokens.append(type(t))
@@ -82,7 +82,7 @@ def find_unsupported(leaves: Sequence[Any], names: Sequence[str]) -> str | None:
 
 
 def why_unsupported(tensor: torch.Tensor) -> str | None:
-    if type(tensor) not in _PLAIN_TENSORS:
+    if type(tensor) not in PLAIN_TENSORS:
         return f"is of the tensor subclass {type(tensor).__name__}"
     if not tensor.is_cpu and (reason := devices.why_unplanned(tensor.device)):
         return reason

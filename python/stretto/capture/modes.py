@@ -1,6 +1,8 @@
-"""Dispatch modes that several threads may be in at once."""
+"""What PyTorch's modes need in order to stay out of sight."""
 
+import sys
 import threading
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -35,3 +37,20 @@ class OverlappingMode(TorchDispatchMode):
         with _lock:
             _entered.remove((threading.get_ident(), self))
             super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+
+def unpatched(function: Any) -> Any:
+    """The function that was called, for a `__torch_function__` that has just been given `function`.
+
+    PyTorch looks that up by name. If a patch has taken the name and calls the original, it would run twice.
+    """
+    if type(function) is not FunctionType or function.__globals__.get("__name__", "").startswith("torch."):
+        return function
+    caller: Any = sys._getframe(2)
+    if caller.f_code is not torch.overrides.handle_torch_function.__code__:
+        names = (name for name, member in vars(torch.Tensor).items() if member is function)
+        return getattr(torch._C.TensorBase, next(names, ""), function)
+    called = caller.f_back
+    if called.f_globals.get("__name__", "").startswith("torch.") and not called.f_code.co_freevars:
+        return FunctionType(called.f_code, called.f_globals)
+    return function

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stretto.capture import code
+from stretto.capture import purity
 from stretto.capture.aliases import Geometry, Memory
 from stretto.capture.edits import contents_of, fill
 from stretto.capture.fakes import Layout
@@ -62,7 +62,7 @@ class Outputs:
 
 
 def _is_library_class(value: Any) -> bool:
-    return isinstance(value, type) and code.is_library(value.__module__)
+    return isinstance(value, type) and purity.is_library(value.__module__)
 
 
 class _Parser:
@@ -145,6 +145,10 @@ class _Parser:
         if position is not None:
             return Returned(True, position, None)
         memory, geometry = importer.alias(tensor).memory, importer.geometry(tensor)
+        if vars(tensor):
+            raise Split("it returns a tensor to which it has given an attribute")
+        if memory in importer.borrowed:
+            raise Split("it returns a tensor that shares its memory with a NumPy array")
         if tensor.dtype != memory.value.dtype:
             raise Split("it returns a view with another dtype")
         if memory.leaf is not None:

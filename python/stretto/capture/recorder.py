@@ -18,10 +18,10 @@ from stretto.capture.fakes import Layout, query
 from stretto.capture.importer import Importer
 from stretto.capture.ledger import Work
 from stretto.capture.lowering.registry import map_arguments
-from stretto.capture.modes import OverlappingMode
+from stretto.capture.modes import OverlappingMode, unpatched
 from stretto.capture.operators import is_autocast, traits_of
 from stretto.capture.repeats import REPEATABLE, Repeats
-from stretto.capture.signals import Split
+from stretto.capture.signals import Split, describe_error
 
 # These reach a tensor's memory, or autograd, without passing through the dispatcher.
 _VALUE_READS = frozenset(
@@ -59,17 +59,13 @@ def _drop(record: logging.LogRecord) -> bool:
     return False
 
 
-def describe_error(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
-
-
 class Recorder:
     """Remembers the first thing that went wrong, in case the model catches the exception and carries on."""
 
     def __init__(self, importer: Importer, scope: str, scopes: Mapping[int, str]) -> None:
         self.split: str | None = None
         self.failure: str | None = None
+        self.asked_for_gradients = False
         self._importer = importer
         self._repeats = Repeats(importer)
         self._scope = scope
@@ -93,7 +89,10 @@ class Recorder:
                 _Functions(self),
                 _Operators(self),
             ):
+                modes = (devices.describe_autocast(), torch.is_grad_enabled())
                 yield
+                if (devices.describe_autocast(), torch.is_grad_enabled()) != modes:
+                    raise self.stop("it leaves gradients or autocast switched for its caller")
         finally:
             _FAKE_LOGGER.removeFilter(_drop)
             torch.set_autocast_cache_enabled(cached)
@@ -134,6 +133,8 @@ class Recorder:
             raise self.stop(f"it reads a tensor in Python, with {name}")
         if name == "__get__" and getattr(function.__self__, "__name__", "") in _HIDDEN_ATTRIBUTES:
             raise self.stop(f"it reads a tensor's {function.__self__.__name__}")
+        if name == "__get__" and getattr(function.__self__, "__name__", "") == "requires_grad":
+            self.asked_for_gradients = True
         if name == "__set__":
             raise self.stop(f"it assigns to a tensor's {function.__self__.__name__}")
         if name == "tensor" and not kwargs and (stacked := strengths.stack(args[0])) is not None:
@@ -219,7 +220,7 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return self._recorder.on_function(function, args, kwargs or {})
+        return self._recorder.on_function(unpatched(function), args, kwargs or {})
 
 
 class _Operators(OverlappingMode):

@@ -14,6 +14,7 @@ from stretto.capture.ledger import Ledger, Work, common_path
 from stretto.capture.lru import LRU
 from stretto.capture.options import Options
 from stretto.capture.outputs import Outputs
+from stretto.capture.signals import ReplayFailed, describe_error
 from stretto.errors import FallbackError
 from stretto.log import logger
 from stretto.runners import accelerator, cpu
@@ -31,7 +32,7 @@ class Planned(NamedTuple):
 class Recording:
     """Holds no argument or weight: each replay is given the leaves of its own call."""
 
-    def __init__(self, builder: Builder, outputs: Outputs, name: str) -> None:
+    def __init__(self, builder: Builder, outputs: Outputs, name: str, draws: bool) -> None:
         device = builder.device
         self._closures = builder.closures
         self._sources = [s if isinstance(s, int) else devices.moved(s, device) for s in builder.sources]
@@ -41,6 +42,7 @@ class Recording:
         self._python_steps = builder.steps
         self._outputs = outputs
         self._name = name
+        self._draws = draws
         self._plans: LRU[Planned] = LRU(MAX_PLANS)
 
     def replay(
@@ -64,8 +66,22 @@ class Recording:
 
         inputs = [leaves[s] if isinstance(s, int) else s for s in self._sources]
         start = time.perf_counter()
-        with torch.no_grad(), torch._C._DisableAutocast(), frames.at_precision(options.precision):
-            buffers, times, notes = interrupts.allowed(runner.run, inputs, host)
+        generators = (
+            [torch.default_generator, *(g for g in leaves if type(g) is torch.Generator)]
+            if self._draws
+            else []
+        )
+        states = [each.get_state() for each in generators]
+        try:
+            with torch.no_grad(), torch._C._DisableAutocast(), frames.at_precision(options.precision):
+                buffers, times, notes = interrupts.allowed(runner.run, inputs, host)
+        except (RuntimeError, IndexError, ValueError) as error:
+            # A Python step may have talked to other ranks, and a bad index is fatal to a GPU's context.
+            if self._python_steps or self._program.device != devices.CPU:
+                raise
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            raise ReplayFailed(f"its replay raised {describe_error(error)}") from error
         ledger.add_call(steps, times, start)
         if notes:
             ledger.add_call(notes, [0.0] * len(notes))

@@ -125,6 +125,8 @@ class Repeats:
         g.graph = tap  # type: ignore[assignment]
         try:
             result = function(*args, **kwargs)
+            if (made := importer.tracked(result)) is not None:  # circular padding fills it piece by piece
+                made.alias.memory.value = g.settled(made.alias.memory.value)
         finally:
             g.graph = tap.graph
         memories = {tracked.alias.memory for tracked in tensors}

@@ -10,6 +10,7 @@ from stretto.capture.builder import as_tensors
 from stretto.capture.cache import MAX_RECORDINGS
 from stretto.capture.functions import CompiledFunction, Declined
 from stretto.capture.ledger import Ledger
+from stretto.capture.modes import unpatched
 from stretto.capture.options import Options
 
 _PRODUCTS = frozenset({torch.nn.functional.scaled_dot_product_attention, torch.bmm, torch.baddbmm})
@@ -25,6 +26,9 @@ class Routing(frames.OwnMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        function = unpatched(function)
         if function in _PRODUCTS and "out" not in kwargs:
             values = [*args, *kwargs.values()]
             if all(

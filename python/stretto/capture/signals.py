@@ -1,4 +1,4 @@
-"""The two ways in which capture gives up. Neither reaches the user."""
+"""The ways in which capture gives up. None reaches the user."""
 
 
 class Split(BaseException):
@@ -8,5 +8,14 @@ class Split(BaseException):
     """
 
 
+class ReplayFailed(Exception):
+    """An operator raised during a replay, which has left no trace. PyTorch may still manage the call."""
+
+
 class Unsupported(Exception):
     """This operation has no equal in the IR, so it becomes an opaque node. The message says why."""
+
+
+def describe_error(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

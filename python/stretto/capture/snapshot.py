@@ -4,6 +4,7 @@ import array
 import contextvars
 import enum
 import functools
+import gc
 import io
 import logging
 import random
@@ -11,17 +12,26 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from stretto.capture import boundaries, code
-from stretto.capture.keys import EXACT, Identity, Key, constant_token
+from stretto.capture import boundaries, code, purity
+from stretto.capture.keys import EXACT, PLAIN_TENSORS, Identity, Key, constant_token
 from stretto.capture.strengths import Slot, Strength, is_number
-from stretto.capture.watch import MISSING, Variable, Watch
+from stretto.capture.watch import MISSING, Change, Variable, Watch
+from stretto.capture.writes import Writes
 from stretto.integrations import diffusers, hooks, peft, transformers
 
 MAX_VALUES = 10_000_000  # SDXL with a few dozen LoRAs
@@ -32,13 +42,7 @@ _STATEFUL = (
     Iterator, io.IOBase, bytearray, memoryview, array.array, threading.local, contextvars.ContextVar,
     random.Random, np.random.RandomState, np.random.Generator,
 )  # fmt: skip
-_INERT = (
-    enum.Enum,
-    logging.Logger,
-    BuiltinFunctionType,
-    torch._ops.OperatorBase,
-    torch._ops.OpOverloadPacket,
-)
+_INERT = (enum.Enum, logging.Logger, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Every module has these, and no recording depends on them.
@@ -46,7 +50,14 @@ _UNWATCHED = frozenset({n for n in vars(nn.Module()) if "hook" in n} | {"_non_pe
     *_FORWARD_HOOKS
 }
 _NOT_IN_KEY = frozenset(
-    {"forward", transformers.INSTALLED_FLAG, *_REGISTRIES, *_FORWARD_HOOKS, *hooks.ATTRIBUTES}
+    {
+        "forward",
+        boundaries.ENTRY,
+        transformers.INSTALLED_FLAG,
+        *_REGISTRIES,
+        *_FORWARD_HOOKS,
+        *hooks.ATTRIBUTES,
+    }
 )
 _LEAVES = (torch.Tensor, torch.Generator)
 _CONTAINERS = (dict, list)
@@ -82,12 +93,18 @@ class Snapshot:
         self.strengths: list[Strength] = []  # stand-ins among the roots
         self.has_capturing_hooks = False
         self.all_training = True
+        self.indices: dict[int, int] = {}  # of each of the objects, by id
+        self.was_disturbed = False  # by another thread, during a recording
+        self.environments: dict[Any, Any] = {}  # those that go with this state, by footprint
+        self.descendants_are_wrapped = False
         self.watch = Watch()
 
         self._roots = list(roots)
         self._owner = owner
         self._tokens: list[Any] = []
-        self._seen: dict[int, int] = {}  # the position of each of those, by id
+        self._paths: list[str] = []  # of the objects
+        self._cells: dict[int, str] = {}  # the names of closures' cells, by id
+        self._hidden: list[tuple[str, str]] = []  # the paths that code must not follow, with the reasons
         self._announced: dict[int, dict[Any, Slot]] = {}  # slots, by their holder's id and their key
         self._adapters: list[Any] = []
         self._pending: deque[tuple[str, Any]] = deque()
@@ -95,23 +112,17 @@ class Snapshot:
         self._attributes = set(_IMPLICIT)  # every name that the user's code mentions
 
         self._add_items("", self._roots)
-        while self._pending and len(self._tokens) <= MAX_VALUES:
-            self._expand(*self._pending.popleft())
-            if not self._pending:
-                self._search_namespaces()
-        if len(self._tokens) > MAX_VALUES:
-            self._stop(f"its Python state holds more than {MAX_VALUES:,} values")
-        self.key = Key(self._tokens)
-        self._tokens.clear()
+        self._walk()
+        self._seal()
         # Differs between the sets of layers and adapters that one module has over time.
         self.makeup = hash((*self.leaf_names, *self._adapters))
 
     def __contains__(self, value: object) -> bool:
-        return id(value) in self._seen
+        return id(value) in self.indices
 
     def index(self, value: object) -> int | None:
         """Among `objects`."""
-        return self._seen.get(id(value))
+        return self.indices.get(id(value))
 
     def read_slots(self) -> list[Any] | None:
         """The numbers now in the slots, or None if anything else has changed since the walk."""
@@ -124,25 +135,71 @@ class Snapshot:
         self.watch.accept(numbers)
         return numbers if self.watch.unchanged() else None
 
-    def undo_changes(self) -> bool:
-        """Puts the state back if it differs from what the walk saw, and tells whether it did."""
+    def hidden_from(self, names: frozenset[str] | None) -> str | None:
+        """Why code that mentions these names, or any, could use something that cannot be guarded."""
+        for path, reason in self._hidden:
+            if names is None or not names.isdisjoint(path.split(".")):
+                return reason
+        return None
+
+    def undo_changes(self, writes: Writes) -> str | None:
+        """Puts back what `writes` has changed since the walk, and names one of those places."""
         if self.watch.unchanged():
-            return False
+            return None
         now = Snapshot(self._roots, self._owner)
         if now.key == self.key and now.positions == self.positions and now.boundary == self.boundary:
-            return False
-        self.watch.restore()
-        return True
+            return None
+        return self._undo(self.watch.changes(), writes)
+
+    def _undo(self, changes: Iterable[Change], writes: Writes) -> str | None:
+        undone = None
+        for change in list(changes):
+            if self._is_covered(change, writes):
+                change.undo()
+                undone = ".".join(filter(None, self._names_of(change))) or "a variable"
+            else:
+                self.was_disturbed = True
+        return undone
+
+    def _is_covered(self, change: Change, writes: Writes) -> bool:
+        if isinstance(change.holder, np.ndarray | CellType | contextvars.ContextVar):
+            return writes.covers_names(self._names_of(change))
+        if change.holder in self and isinstance(change.holder, dict | list | set | deque):
+            return writes.covers_container(change.holder, self._names_of(change))
+        return writes.covers_attribute(change.key) or id(change.holder) in writes.mutated
+
+    def _names_of(self, change: Change) -> list[str]:
+        """Those by which code could know the place."""
+        index = self.index(change.holder)
+        path = self._cells.get(id(change.holder), "") if index is None else self._paths[index]
+        return [*path.split(".")[-2:], *([change.key] if type(change.key) is str else [])]
+
+    def _walk(self) -> None:
+        while self._pending and len(self._tokens) <= MAX_VALUES:
+            self._expand(*self._pending.popleft())
+            if not self._pending:
+                self._search_namespaces()
+        if len(self._tokens) > MAX_VALUES:
+            self._pending.clear()
+            self._stop(f"its Python state holds more than {MAX_VALUES:,} values")
+
+    def _seal(self) -> None:
+        self.key = Key(self._tokens)
+        self._tokens.clear()
+
+    def _hide(self, path: str, reason: str) -> None:
+        self._hidden.append((path, reason))
 
     def _stop(self, reason: str) -> None:
         self.boundary = self.boundary or reason
 
     def _add(self, path: str, name: Any, value: Any) -> None:
-        token: object = self._seen.get(id(value))
+        token: object = self.indices.get(id(value))
         if token is None and (type(value) in _COMMON or (token := constant_token(value)) is None):
-            token = self._seen[id(value)] = len(self.objects)
+            token = self.indices[id(value)] = len(self.objects)
             self.objects.append(value)
-            self._pending.append((f"{path}.{name}" if path else str(name), value))
+            self._paths.append(f"{path}.{name}" if path else str(name))
+            self._pending.append((self._paths[-1], value))
         self._tokens.append(token)
 
     def _add_items(self, path: str, items: Iterable[tuple[Any, Any]]) -> None:
@@ -198,6 +255,8 @@ class Snapshot:
             self.positions[id(value)] = len(self.leaves)
             self.leaves.append(value)
             self.leaf_names.append(path)
+            if type(value) in PLAIN_TENSORS:
+                self._add_items(path, self.watch.add_dict(vars(value)))
         elif kind is Strength:
             self.strengths.append(value)
         elif isinstance(value, boundaries.Wrapper):
@@ -208,8 +267,10 @@ class Snapshot:
             self._expand_namespace(path, value)
         elif isinstance(value, _INERT):
             self._tokens.append(Identity(value))
-            if code.is_impure(getattr(value, "__module__", None)):
-                self._stop(f"its code uses {path}, which has to run on every call")
+        elif isinstance(value, BuiltinFunctionType):
+            self._tokens.append(Identity(value))
+            if isinstance(value.__self__, dict | list | set | deque | np.ndarray):
+                self._add(path, "__self__", value.__self__)
         elif isinstance(value, _STATEFUL):
             self._stop(f"{path} is a {type(value).__name__}, whose state cannot be guarded")
         elif isinstance(value, np.ndarray):
@@ -248,6 +309,8 @@ class Snapshot:
                 tokens.append(None)
 
         forward = None if module is self._owner else state.get("forward")
+        if forward is not None and boundaries.is_foreign_forward(module, forward):
+            self._add_items(path, [("forward", forward)])
         if reason := boundaries.in_forward(module, forward):
             self._stop(f"{path or 'it'} {reason}")
         if module is self._owner:
@@ -271,42 +334,39 @@ class Snapshot:
         self._announce(Slot(*place, skipped_at_zero=True) for place in diffusers.ip_adapter_slots(module))
 
     def _expand_function(self, path: str, function: FunctionType) -> None:
-        cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
-        named_cells = zip(function.__code__.co_freevars, cells, strict=True)
-        if code.is_library(function.__globals__.get("__name__")):
+        if purity.is_library(function.__globals__.get("__name__")):
             self._tokens.append(Identity(function))
             # A library's decorator may hold the user's function.
-            self._add_items(
-                path, [(n, c.read()) for n, c in named_cells if isinstance(c.read(), FunctionType)]
-            )
+            cells = ((name, cell.read()) for name, cell in _cells_of(function))
+            self._add_items(path, [(name, each) for name, each in cells if isinstance(each, FunctionType)])
             return
         names = code.names_in(function.__code__)
-        if names.impure:
-            self._stop(f"{function.__qualname__} uses {names.impure}, which has to run on every call")
-        self._tokens.append(function.__code__)
-        self._attributes |= names.attributes
-        self._add_items(path, [("defaults", function.__defaults__), ("defaults", function.__kwdefaults__)])
-        self._add_items(
-            path, [item for item in self.watch.add_dict(vars(function)) if item[0] != "__signature__"]
-        )
-        for name, cell in named_cells:
-            self._add_variable("", cell, name)
+        self._attributes |= names.mentioned
+        self._add_function_state(path, function)
         for name in names.globals:
             self._add_variable("", Variable(function.__globals__, name), name)
+
+    def _add_function_state(self, path: str, function: FunctionType) -> None:
+        self._tokens.append(self.watch.add_variable(Variable(function, "__code__")))
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._add_variable(path, Variable(function, name), name)
+        attributes = self.watch.add_dict(vars(function))
+        self._add_items(path, [item for item in attributes if item[0] != "__signature__"])
+        for name, cell in _cells_of(function):
+            self._cells[id(cell.owner)] = name
+            self._add_variable("", cell, name)
 
     def _expand_namespace(self, path: str, space: type | ModuleType) -> None:
         self._tokens.append(Identity(space))
         home = space.__module__ if isinstance(space, type) else space.__name__
-        if code.is_impure(home):
-            self._stop(f"its code uses {home}, which has to run on every call")
         if isinstance(space, type):
             self._add_items("", [(base.__name__, base) for base in space.__bases__])
-        if not code.is_library(home):
+        if not purity.is_library(home):
             self._namespaces.append((space, set()))
             if isinstance(space, type):  # a library's base class calls the methods that this one overrides
                 public = (name for name in vars(space) if not name.startswith("__"))
                 self._attributes.update(n for n in public if any(hasattr(b, n) for b in space.__bases__))
-        elif isinstance(space, type) and issubclass(space, nn.Module):
+        elif isinstance(space, type) and issubclass(space, nn.Module):  # the user's may have replaced it
             self._add_variable(path, Variable(space, "forward"), "forward")
 
     def _search_namespaces(self) -> None:
@@ -328,6 +388,14 @@ class Snapshot:
         self._add_items(path, parts or ())
         if type(value) in (tuple, set, MethodType):
             return
+        kind: Any = type(value)
+        if purity.hides_state(kind):
+            self._hide(path, f"{path} is a {type(value).__name__}, whose state cannot be guarded")
+        called = value.func if isinstance(value, functools.partial) else None
+        if isinstance(called, BuiltinFunctionType) and not purity.is_pure(
+            called
+        ):  # Python would not report it
+            self._hide(path, f"it may call {purity.describe(called)}, which has to run on every call")
         self._add("", type(value).__name__, type(value))
         members = (member for base in type(value).__mro__ for member in vars(base).values())
         slots = [m.__name__ for m in members if _is_python_slot(m)]
@@ -347,6 +415,8 @@ class Snapshot:
             return enumerate(self.watch.add_collection(value))
         if isinstance(value, tuple | frozenset):
             return enumerate(value)
+        if isinstance(value, MappingProxyType):
+            return [("mapping", gc.get_referents(value)[0])]
         if isinstance(value, weakref.ref):
             return [("referent", value())]
         for kind, names in _FIELDS:
@@ -373,6 +443,11 @@ _FIELDS: list[tuple[type, tuple[str, ...]]] = [
     (classmethod, ("__func__",)),
     (slice, ("start", "stop", "step")),
 ]
+
+
+def _cells_of(function: FunctionType) -> Iterator[tuple[str, Variable]]:
+    cells = (Variable(cell, "cell_contents") for cell in function.__closure__ or ())
+    return zip(function.__code__.co_freevars, cells, strict=True)
 
 
 def _attributes_of(value: object) -> dict[str, Any] | None:

@@ -15,8 +15,10 @@ import torch
 
 from stretto.capture.keys import constant_token
 from stretto.capture.lowering.registry import map_arguments
+from stretto.capture.writes import Writes
 
 _NUMBERS = frozenset({int, float, np.float64, np.float32})
+_SLOT_NAMES = ("scaling", "scale")
 _PRODUCTS = frozenset({"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"})
 # PyTorch multiplies these by the float32 that is nearest to a Python number.
 _FLOAT32_ARITHMETIC = (torch.float32, torch.float16, torch.bfloat16)
@@ -172,7 +174,7 @@ class Strengths:
         self._given = given
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
+    def standing_in(self, writes: Writes) -> Iterator[None]:
         originals = [holder[key] for holder, key, _ in self._slots]
         held = [Strength(v, slot.skipped_at_zero) for slot, v in zip(self._slots, self.values, strict=False)]
         everyone = [*held, *self._given]
@@ -187,6 +189,8 @@ class Strengths:
             for (holder, key, _), strength, original in zip(self._slots, held, originals, strict=True):
                 with suppress(LookupError):  # a removed entry is the snapshot's to notice
                     if (now := holder[key]) is not strength:
+                        if not writes.covers_container(holder, _SLOT_NAMES):
+                            continue  # another thread has set a new strength
                         self.changed |= constant_token(now) != constant_token(strength._read())
                     holder[key] = original
             for strength in everyone:

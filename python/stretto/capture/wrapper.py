@@ -1,5 +1,6 @@
 """The `forward` that `stretto.compile` puts on a module. Each call is replayed, split, or left to PyTorch."""
 
+import copy
 import functools
 import inspect
 import time
@@ -8,14 +9,15 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
-from stretto.capture import boundaries, frames, interrupts, keys, steering
-from stretto.capture.attempt import Refusal, record
-from stretto.capture.cache import MAX_MAKEUPS, MAX_RECORDINGS, Cache, sample_weights
+from stretto.capture import boundaries, entry, frames, interrupts, keys, steering
+from stretto.capture.attempt import Attempt, Refusal, record
+from stretto.capture.cache import MAX_MAKEUPS, MAX_RECORDINGS, Cache, Moment, sample_weights
 from stretto.capture.flops import FlopMeter
 from stretto.capture.frames import lock
 from stretto.capture.ledger import Ledger, Work, join_scopes
@@ -23,6 +25,7 @@ from stretto.capture.lru import LRU
 from stretto.capture.options import Options
 from stretto.capture.recording import Recording
 from stretto.capture.routing import Routing
+from stretto.capture.signals import ReplayFailed
 from stretto.capture.snapshot import Snapshot
 from stretto.capture.strengths import Strengths, mark
 from stretto.errors import FallbackError
@@ -32,6 +35,12 @@ from stretto.log import logger
 # Callers of these methods reach a module's children without passing through its `forward`.
 _OTHER_ENTRIES = ("encode", "decode", "generate")
 
+_FUNCTION_ATTRIBUTES = frozenset(
+    {"__name__", "__qualname__", "__annotations__", "__code__", "__self__", "__func__"}
+    | {"__globals__", "__closure__", "__defaults__", "__kwdefaults__"}
+)
+
+_REPLACED = "it has had its forward replaced"
 _TRAINING = "it is in training mode; call .eval() to run it compiled"
 _GRADIENTS = "gradients are needed; call it under torch.no_grad() to run it compiled"
 _UNSTABLE = "its Python arguments or attributes keep changing; pass numbers that vary as tensors"
@@ -51,8 +60,12 @@ class CompiledForward(boundaries.Wrapper):
         "__weakref__",
         "_caches",
         "_flops",
+        "_kind",
+        "_namespaces",
+        "_passed_on_by",
         "_sample",
         "_state",
+        "_was_called",
         "ledger",
         "module",
         "options",
@@ -73,19 +86,35 @@ class CompiledForward(boundaries.Wrapper):
         self._sample = 0  # of the weights, under freeze=True
         self._flops: LRU[float] = LRU(MAX_RECORDINGS)
         self._state: Snapshot | None = None
+        self._passed_on_by: Any = None  # a later `forward` of the module's that calls this one
+        self._was_called = False
+        self._kind = type(module)
+        self._namespaces = [vars(base) for base in type(module).__mro__]
         with lock:
             all_wrappers.add(self)
+            entry.prepare_modules()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        replaced = self.replaced if boundaries.is_foreign_forward(self.module, self.replaced) else None
-        return CompiledForward, (self.module, replaced, self.options, self.ledger, self.scope)
+        return CompiledForward, (self.module, self._foreign, self.options, self.ledger, self.scope)
+
+    def copy_for(self, module: nn.Module) -> "CompiledForward":
+        return CompiledForward(module, self._foreign, self.options, copy.copy(self.ledger), self.scope)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "CompiledForward":
+        """Like any bound method, it stays bound to its module."""
+        return self
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """TorchScript and `inspect` read the source of a method, and of nothing that only wraps one."""
+        return MethodType if self.replaced is None else type(self)
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__self__"):
+        if name in _FUNCTION_ATTRIBUTES:
             return getattr(self.__wrapped__, name)
         raise AttributeError(f"a compiled forward has no attribute {name!r}")
 
@@ -93,9 +122,45 @@ class CompiledForward(boundaries.Wrapper):
         options = self.options
         if options is not None and options.steering is not None:
             return self._call_steered(args, kwargs, options, options.steering)
+        if torch.compiler.is_dynamo_compiling() and self.replaced is None and type(self.module) is self._kind:
+            # Dynamo can neither bind a method nor look into the class of a diffusers block.
+            forward = boundaries.forward_in(self._namespaces)
+            if isinstance(forward, FunctionType):
+                return forward(self.module, *args, **kwargs)
         if frames.under_dynamo() or options is None or frames.passing_through():
             return self.__wrapped__(*args, **kwargs)
         return interrupts.held(self._call, args, kwargs, options)
+
+    def call_when_replaced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the module, which has been given another `forward`. That is compiled unless it calls this."""
+        module, options = self.module, self.options
+        forward = vars(module).get("forward")
+        holder, key = place_of_forward(module)
+        if (
+            options is None
+            or holder.get(key) is self
+            or (forward is not None and forward is self._passed_on_by)
+        ):
+            return module._call_impl(*args, **kwargs)
+        if isinstance(forward, CompiledForward) or self not in Snapshot([("", forward)]):
+            self._wrap_again(options)
+            return module._call_impl(*args, **kwargs)
+        # It holds this wrapper, perhaps only to put it back later.
+        self._was_called = False
+        start = time.perf_counter()
+        with FlopMeter() as meter:
+            result = module._call_impl(*args, **kwargs)
+        if self._was_called:
+            self._passed_on_by = forward
+            return result
+        self._account(_REPLACED, meter.flops, time.perf_counter() - start, start)
+        self._wrap_again(options)
+        self._forbid_if_strict(_REPLACED, options)
+        return result
+
+    def _wrap_again(self, options: Options) -> None:
+        with lock:
+            wrap(self.module, options, self.ledger, self.scope)
 
     def update(self, options: Options) -> None:
         """A new `compile` ends the promise of an earlier `freeze=True`, and drops what was kept."""
@@ -113,6 +178,11 @@ class CompiledForward(boundaries.Wrapper):
             return []
         state, _ = self._current_state()
         return self._cache_for(state, self.options).converted(state.leaves)
+
+    @property
+    def _foreign(self) -> Any:
+        """The `forward` that it wraps, if that is not the class's."""
+        return self.replaced if boundaries.is_foreign_forward(self.module, self.replaced) else None
 
     @property
     def _name(self) -> str:
@@ -144,8 +214,9 @@ class CompiledForward(boundaries.Wrapper):
         )
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
+        self._was_called = True
         with frames.accounted_apart():
-            if boundaries.is_foreign_forward(self.module, self.replaced):
+            if self._foreign is not None:
                 return self._dispatch(args, kwargs, options)
             with diffusers.lora_scale_applied(self.module, kwargs) as kwargs:
                 return self._dispatch(args, kwargs, options)
@@ -163,8 +234,11 @@ class CompiledForward(boundaries.Wrapper):
             self._forbid_if_strict(reason, options)
             return self._run_in_python(_Call(args, kwargs, None), reason, None)
 
-        lifted_args, lifted_kwargs = diffusers.lift_timestep(self.module, args, kwargs)
-        lifted_args, lifted_kwargs = diffusers.mark_strengths(self.module, lifted_args, lifted_kwargs, mark)
+        lifted_args, lifted_kwargs = args, kwargs
+        if self._foreign is None:
+            lifted_args, lifted_kwargs = diffusers.mark_strengths(
+                self.module, *diffusers.lift_timestep(self.module, args, kwargs), mark
+            )
         arguments = Snapshot(
             [*((f"argument {i}", a) for i, a in enumerate(lifted_args)), *lifted_kwargs.items()]
         )
@@ -180,35 +254,41 @@ class CompiledForward(boundaries.Wrapper):
             self._forbid_if_strict(unsupported, options)
             return self._run_in_python(call, unsupported, None)
 
-        outcome: Recording | Refusal | None
         if boundary := self._find_boundary(state, arguments):
-            outcome = Refusal(boundary)
-        else:
-            shared = tuple(map(state.index, arguments.leaves + arguments.containers))
-            steered = _describe_steering(self.module, options, state.wrappers + arguments.wrappers)
-            key = ((call.tensors, shared, keys.describe_modes(), steered), (state.key, arguments.key))
-            cache = self._cache_for(state, options)
-            strengths = Strengths(state.slots, numbers, arguments.strengths)
-            outcome = cache.find(key, strengths)
-            if outcome is None:
-                if frames.exclusively(diffusers.prepare_tables, self.module):
-                    return self._dispatch(args, kwargs, options)
-                run = partial(self._forward, lifted_args, lifted_kwargs)
-                outcome = frames.exclusively(self._record, cache, key, run, state, arguments, strengths)
-                if isinstance(outcome, Refusal) and outcome.raised:
-                    # If the input is to blame, PyTorch says so here, and nothing is remembered.
-                    result = self._run_in_python(call, outcome.reason, None)
-                    cache.store(key, strengths, outcome)
-                    self._forbid_if_strict(outcome.reason, options)
-                    return result
-
+            return self._split(call, boundary, state, options)
+        shared = tuple(map(state.index, arguments.leaves + arguments.containers))
+        steered = _describe_steering(self.module, options, state.wrappers + arguments.wrappers)
+        key = ((call.tensors, shared, keys.describe_modes(), steered), (state.key, arguments.key))
+        cache = self._cache_for(state, options)
+        moment = Moment(state, arguments, Strengths(state.slots, numbers, arguments.strengths))
+        outcome: Recording | Refusal | Attempt | None = cache.find(key, moment)
+        if outcome is None:
+            if frames.exclusively(diffusers.prepare_tables, self.module):
+                return self._dispatch(args, kwargs, options)
+            run = partial(self._forward, lifted_args, lifted_kwargs)
+            outcome = frames.exclusively(self._record, cache, key, run, moment)
+        if isinstance(outcome, Attempt):
+            reason = cast(Refusal, outcome.outcome).reason
+            # If the input is to blame, PyTorch says so here, and nothing is remembered.
+            result = self._run_in_python(call, reason, None)
+            cache.store(key, moment, outcome)
+            self._forbid_if_strict(reason, options)
+            return result
         if isinstance(outcome, Refusal):
-            self._forbid_if_strict(outcome.reason, options)
-            return self._run_in_python(call, outcome.reason, options)
+            return self._split(call, outcome.reason, state, options)
+
         for descendant in state.wrappers:
             descendant._state = None  # not in use, and it would keep replaced weights alive
         kept = cache.kept if options.freeze else None
-        return outcome.replay(leaves + strengths.leaves + arguments.objects, options, self.ledger, kept)
+        try:
+            inputs = leaves + moment.strengths.leaves + arguments.objects
+            return outcome.replay(inputs, options, self.ledger, kept)
+        except ReplayFailed as failure:
+            reason = str(failure)
+        result = self._run_in_python(call, reason, None)  # which raises in turn, if the input is to blame
+        cache.replace(key, moment, Refusal(reason))
+        self._forbid_if_strict(reason, options)
+        return result
 
     def _current_state(self) -> tuple[Snapshot, list[Any]]:
         """With the numbers in its slots."""
@@ -218,7 +298,8 @@ class CompiledForward(boundaries.Wrapper):
         return state, numbers
 
     def _walk(self) -> tuple[Snapshot, list[Any]]:
-        state = Snapshot([("", self.module)], owner=self.module)
+        foreign = [] if self._foreign is None else [("forward", self._foreign)]
+        state = Snapshot([("", self.module), *foreign], owner=self.module)
         self._state = None if hooks.lends_weights(self.module) else state
         return state, [holder[key] for holder, key, _ in state.slots]
 
@@ -232,8 +313,8 @@ class CompiledForward(boundaries.Wrapper):
         return cache
 
     def _find_boundary(self, state: Snapshot, arguments: Snapshot) -> str | None:
-        if boundaries.is_foreign_forward(self.module, self.replaced):
-            return "it has had its forward replaced"
+        if boundaries.is_hooked(self.module, self.replaced):
+            return _REPLACED
         if len(state.scopes) + len(arguments.scopes) > 1:
             hooked = state.has_capturing_hooks or arguments.has_capturing_hooks
             if reason := boundaries.around_children(hooked):
@@ -241,32 +322,28 @@ class CompiledForward(boundaries.Wrapper):
         return state.boundary or arguments.boundary
 
     def _record(
-        self,
-        cache: Cache,
-        key: tuple[Hashable, Hashable],
-        run: Callable[[], Any],
-        state: Snapshot,
-        arguments: Snapshot,
-        strengths: Strengths,
-    ) -> Recording | Refusal:
-        outcome = cache.find(key, strengths)
-        if outcome is not None:  # another thread has just made it
-            return outcome
+        self, cache: Cache, key: tuple[Hashable, Hashable], run: Callable[[], Any], moment: Moment
+    ) -> Recording | Refusal | Attempt:
+        """Gives the whole attempt if that raised, since it is not yet known whether to remember it."""
+        state, arguments, strengths = moment
+        if (known := cache.find(key, moment)) is not None:  # another thread has just made it
+            return known
         if unsupported := keys.find_unsupported(state.leaves, state.leaf_names):
             return Refusal(unsupported)
         tensors, values = key
-        if not cache.admit(tensors, (values, cache.answers(key, strengths))):
+        if not cache.admit(tensors, (values, cache.answers(key, moment))):
             return Refusal(_UNSTABLE)
         start = time.perf_counter()
         with frames.entered(passes_through=True):
-            outcome = record(run, state, arguments, self.scope, self._name, strengths)
+            attempt = record(run, state, arguments, self.scope, self._name, strengths)
+        outcome = attempt.outcome
+        if isinstance(outcome, Recording) or (outcome.lasts and not outcome.raised):
+            cache.store(key, moment, attempt)
         seconds = time.perf_counter() - start
         self.ledger.add_compilation(seconds, recordings=int(isinstance(outcome, Recording)), scope=self.scope)
         if isinstance(outcome, Recording):
             logger.info("recorded %s in %.2f s", self._name, seconds)
-        if isinstance(outcome, Recording) or not outcome.raised:
-            cache.store(key, strengths, outcome)
-        return outcome
+        return attempt if isinstance(outcome, Refusal) and outcome.raised else outcome
 
     def _forbid_if_strict(self, reason: str, options: Options) -> None:
         if options.strict:
@@ -274,10 +351,15 @@ class CompiledForward(boundaries.Wrapper):
                 f"strict=True, but the forward of {self._name} has to run in Python: {reason}"
             )
 
+    def _split(self, call: _Call, reason: str, state: Snapshot, options: Options) -> Any:
+        self._forbid_if_strict(reason, options)
+        if not state.descendants_are_wrapped:  # it may call any of them, as it does by indexing a Sequential
+            _wrap_descendants(self.module, options, self.ledger, self.scope)
+            state.descendants_are_wrapped = True
+        return self._run_in_python(call, reason, options)
+
     def _run_in_python(self, call: _Call, reason: str, for_children: Options | None) -> Any:
         """Runs the original `forward`, with its children compiled if there are options for them."""
-        if for_children is not None:
-            _wrap_children(self.module, for_children, self.ledger, self.scope)
         attends = diffusers.has_processor(self.module)
         routing = Routing(for_children, self.ledger) if for_children and attends else nullcontext()
         signature = (reason, call.tensors)
@@ -300,9 +382,12 @@ class CompiledForward(boundaries.Wrapper):
         if flops is None:
             flops = meter.flops
             self._flops.put(signature, flops)
+        self._account(reason, flops, seconds, start)
+        return result
+
+    def _account(self, reason: str, flops: float, seconds: float, start: float) -> None:
         work = Work(type(self.module).__name__, "Python forward", self.scope, False, reason, flops, flops, 0)
         self.ledger.add_call([work], [seconds], start)
-        return result
 
 
 def _describe_steering(module: nn.Module, options: Options, descendants: list[CompiledForward]) -> Hashable:
@@ -317,9 +402,11 @@ def wrap(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> Non
     holder, key = place_of_forward(module)
     forward = holder.get(key)
     if not isinstance(forward, CompiledForward):
-        holder[key] = CompiledForward(module, forward, options, ledger, scope)
+        forward = holder[key] = CompiledForward(module, forward, options, ledger, scope)
     elif forward.options is None:
         forward.options, forward.ledger = options, ledger
+    if forward.module is module:
+        entry.install(module, forward)
     if _exposes_children(module):
         _watch_assignments()
         _wrap_children(module, options, ledger, scope)
@@ -363,6 +450,18 @@ def place_of_forward(module: nn.Module) -> tuple[dict[str, Any], str]:
         if isinstance(holder[key], CompiledForward) or not boundaries.is_foreign_forward(module, holder[key]):
             return holder, key
     return vars(module), "forward"
+
+
+def _wrap_descendants(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> None:
+    """Each with the options of the nearest wrapper above it, which may have been compiled apart."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    _wrap_children(module, options, ledger, scope)
+    for child in module.children():
+        holder, key = place_of_forward(child)
+        forward = holder[key]
+        if not boundaries.is_dynamos_wrapper(child) and not boundaries.has_dynamos_entry(child):
+            _wrap_descendants(child, forward.options, forward.ledger, forward.scope)
 
 
 def _wrap_children(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> None:

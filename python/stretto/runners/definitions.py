@@ -176,6 +176,7 @@ _BY_ROWS = frozenset({"pointwise", "layer_norm", "rms_norm", "rotary"})
 _OPERATIONS: dict[str, Definition] = {
     "copy": lambda x: x,
     "concat": lambda *parts, dim: torch.cat(parts, dim),
+    "reduce": lambda x, kind: getattr(x, kind)(-1),
     "linear": _linear,
     "matmul": lambda *inputs: torch.matmul(*_alike(*inputs)),
     "conv": _conv,

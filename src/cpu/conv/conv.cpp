@@ -1,4 +1,4 @@
-// Chooses a convolution's algorithm from its shape alone, so that results repeat bit for bit.
+// Chooses a convolution's algorithm from its shape, never by timing, so that results repeat bit for bit.
 
 #include "base/strides.h"
 #include "cpu/conv/algorithms.h"
@@ -11,8 +11,7 @@
 namespace stretto::cpu {
 namespace {
 
-// Filters with few channels are mostly image processing, such as dilating a mask. That relies on exact zeros
-// and whole numbers, which only the direct product gives.
+// Filters with fewer channels are mostly image processing, such as dilating a mask, and take little time.
 constexpr int64_t kLeastWinogradChannels = 16;
 
 // Costs for one vector, in units of a multiply-add; mostly they are the time that memory takes.
@@ -127,7 +126,7 @@ std::unique_ptr<Kernel> prepare(const Site& site, const Target& target) {
       find_part(site.node, Op::kGroupNorm) == nullptr)
     return make_depthwise_conv(site, target);
   const std::optional<WinogradChoice> choice = choose_winograd(site, target);
-  return choice ? make_winograd_conv(site, target, *choice) : make_direct_conv(site, target);
+  return choice ? make_checked_winograd_conv(site, target, *choice) : make_direct_conv(site, target);
 }
 
 /// Also if it then takes float32 Winograd or is depthwise, which memory limits.

@@ -16,9 +16,9 @@
 namespace stretto::cpu {
 namespace {
 
-class DirectConv final : public Kernel {
+class DirectConv final : public PartialConv {
  public:
-  DirectConv(const Site& site, const Target& target, const Node& conv)
+  DirectConv(const Site& site, const Target& target, const Node& conv, Workspace start)
       : micro_(target.micro),
         image_(site),
         window_(site.graph, conv),
@@ -29,6 +29,7 @@ class DirectConv final : public Kernel {
         frames_(image_.samples * window_.outputs[0]),
         in_place_(window_.taps == kOnes && window_.stride == kOnes && image_.is_source &&
                   find_part(site.node, Op::kGroupNorm) == nullptr),
+        workspace_(start),
         epilogue_(site, channels_last_order(site.outputs[0].shape.size()), target, workspace_) {
     if (find_part(site.node, Op::kGroupNorm) != nullptr) stats_.emplace(site, target, workspace_);
     matmul_ = std::make_unique<Matmul>(lay_out(problem_of(site, Op::kConv)), target, workspace_);
@@ -40,9 +41,11 @@ class DirectConv final : public Kernel {
         .name = "conv", .detail = detail_, .workspace_bytes = workspace_.bytes(), .tasks = matmul_->tasks()};
   }
 
-  void run(const Launch& launch) const override {
+  void run(const Launch& launch) const override { run_where(launch, nullptr); }
+
+  void run_where(const Launch& launch, const std::function<bool(int64_t)>& wanted) const override {
     if (stats_) stats_->compute(launch);
-    matmul_->run(launch, Pixels(*this, launch));
+    matmul_->run(launch, Pixels(*this, launch, wanted));
   }
 
  private:
@@ -57,7 +60,16 @@ class DirectConv final : public Kernel {
 
   class Pixels final : public Ends {
    public:
-    Pixels(const DirectConv& conv, const Launch& launch) : conv_(conv), launch_(launch) {}
+    Pixels(const DirectConv& conv, const Launch& launch, const std::function<bool(int64_t)>& wanted)
+        : conv_(conv), launch_(launch), wanted_(wanted) {}
+
+    [[nodiscard]] bool wants(const Segment& part) const override {
+      if (!wanted_) return true;
+      for (int64_t row = part.rows.begin; row < part.rows.end(); ++row) {
+        if (row % conv_.width_ < conv_.window_.outputs[2] && wanted_(conv_.pixel_at(row))) return true;
+      }
+      return false;
+    }
 
     [[nodiscard]] Source read(const Segment& part, int64_t plane, Range channels,
                               const Block& scratch) const override {
@@ -131,6 +143,7 @@ class DirectConv final : public Kernel {
 
     const DirectConv& conv_;
     const Launch& launch_;
+    const std::function<bool(int64_t)>& wanted_;
   };
 
   [[nodiscard]] Place place_of(int64_t row) const {
@@ -183,8 +196,8 @@ class DirectConv final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_direct_conv(const Site& site, const Target& target) {
-  return std::make_unique<DirectConv>(site, target, *find_part(site.node, Op::kConv));
+std::unique_ptr<PartialConv> make_direct_conv(const Site& site, const Target& target, Workspace start) {
+  return std::make_unique<DirectConv>(site, target, *find_part(site.node, Op::kConv), start);
 }
 
 }  // namespace stretto::cpu

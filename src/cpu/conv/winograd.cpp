@@ -23,7 +23,8 @@ constexpr int64_t kTilesPerTransform = 144;
 
 class WinogradConv : public Kernel {
  public:
-  WinogradConv(const Site& site, const Target& target, const WinogradChoice& choice, int64_t max_depth)
+  WinogradConv(const Site& site, const Target& target, const WinogradChoice& choice,
+               const WinogradMemory& memory, int64_t max_depth)
       : micro_(target.micro),
         kernel_(*choice.kernel),
         positions_(choice.scheme->positions),
@@ -33,7 +34,8 @@ class WinogradConv : public Kernel {
         outputs_{0, site.outputs[0].shape[1]},
         depth_(even_block(channels_.count, max_depth, micro_.lanes)),
         width_(std::min(micro_.panel_width, round_up(outputs_.count, micro_.lanes))),
-        stages_(site, target, choice, depth_, workspace_),
+        workspace_(memory.start),
+        stages_(site, target, choice, depth_, memory.marks, workspace_),
         detail_(describe_conv(site, message("winograd F(", choice.scheme->tile,
                                             choice.scheme->doubled ? ") doubled" : ")", suffix_of(kernel_)))),
         saved_flops_(count_flops(site.graph, *find_part(site.node, Op::kConv)) -
@@ -130,8 +132,9 @@ class WinogradConv : public Kernel {
 /// For many tiles: all filters are transformed first; then each task takes a few tiles through every stage.
 class StoredFilters final : public WinogradConv {
  public:
-  StoredFilters(const Site& site, const Target& target, const WinogradChoice& choice)
-      : WinogradConv(site, target, choice, choice.kernel->is_integer() ? kInt16Depth : kStoredDepth) {
+  StoredFilters(const Site& site, const Target& target, const WinogradChoice& choice,
+                const WinogradMemory& memory)
+      : WinogradConv(site, target, choice, memory, choice.kernel->is_integer() ? kInt16Depth : kStoredDepth) {
     const int64_t most =
         std::clamp<int64_t>(tiles_.count / (2 * target.threads), kernel_.tile_rows, kTilesPerPass);
     block_tiles_ = even_block(tiles_.count, most, kernel_.tile_rows);
@@ -181,8 +184,9 @@ class StoredFilters final : public WinogradConv {
 /// transforms its filters chunk by chunk as they stream from memory.
 class StoredInputs final : public WinogradConv {
  public:
-  StoredInputs(const Site& site, const Target& target, const WinogradChoice& choice)
-      : WinogradConv(site, target, choice, kStreamedDepth * (choice.kernel->is_integer() ? 2 : 1)),
+  StoredInputs(const Site& site, const Target& target, const WinogradChoice& choice,
+               const WinogradMemory& memory)
+      : WinogradConv(site, target, choice, memory, kStreamedDepth * (choice.kernel->is_integer() ? 2 : 1)),
         threads_(target.threads) {
     block_tiles_ = even_block(tiles_.count, kTilesPerTransform, kernel_.tile_rows);
     const auto too_few = [&] {
@@ -244,9 +248,10 @@ class StoredInputs final : public WinogradConv {
 }  // namespace
 
 std::unique_ptr<Kernel> make_winograd_conv(const Site& site, const Target& target,
-                                           const WinogradChoice& choice) {
-  if (choice.tiles >= site.outputs[0].shape[1]) return std::make_unique<StoredFilters>(site, target, choice);
-  return std::make_unique<StoredInputs>(site, target, choice);
+                                           const WinogradChoice& choice, const WinogradMemory& memory) {
+  if (choice.tiles >= site.outputs[0].shape[1])
+    return std::make_unique<StoredFilters>(site, target, choice, memory);
+  return std::make_unique<StoredInputs>(site, target, choice, memory);
 }
 
 }  // namespace stretto::cpu

@@ -147,10 +147,41 @@ void winograd_filter_int16(const WinogradFilter& shared, const float* factors, i
   }
 }
 
+/// The pixels of a tile at which some lane is above `quiet` times its own peak. Sizes are [column][row].
+template <int kRows, int kCols>
+STRETTO_INLINE PixelMarks find_loud(const Vec (&sizes)[kCols][kRows], int64_t rows, int64_t cols,
+                                    float quiet) {
+  constexpr int kHalf = 4 * kRows;  // columns are split between two words
+  Vec peak = splat(0);
+  for (int64_t j = 0; j < cols; ++j) {
+    for (int64_t i = 0; i < rows; ++i) peak = max(sizes[j][i], peak);
+  }
+  const Vec least_loud = peak * quiet;
+  Ints bits[2] = {};
+  PixelMarks inside = 0;
+  for (int64_t j = 0; j < cols; ++j) {
+    for (int64_t i = 0; i < rows; ++i) {
+      bits[j / 4] |= sizes[j][i] > least_loud ? Ints{} + (1 << (j % 4 * kRows + i)) : Ints{};
+      inside |= PixelMarks{1} << (j * kRows + i);
+    }
+  }
+  int32_t lanes[2][kLanes];
+  __builtin_memcpy(lanes, bits, sizeof(lanes));
+  int32_t low = 0;
+  int32_t high = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    low |= lanes[0][lane];
+    high |= lanes[1][lane];
+  }
+  return ~inside | static_cast<PixelMarks>(low) | static_cast<PixelMarks>(high) << kHalf;
+}
+
 template <class Down, class Across>
 void winograd_output(const WinogradOutput& shared) {
   const WinogradOutput in = shared;
   for (int64_t x = 0; x < in.cols; x += Across::kTile) {
+    const int64_t cols = least(Across::kTile, in.cols - x);
+    PixelMarks loud = 0;
     for_each_vector(
         in.channels, [&](int64_t c, int64_t lanes) __attribute__((always_inline)) {
           const float* from = in.sums + x / Across::kTile * in.tile_stride + c;
@@ -162,7 +193,8 @@ void winograd_output(const WinogradOutput& shared) {
             Across::output(points, rows[i]);
           }
           const Vec bias = in.bias != nullptr ? load(in.bias + c, lanes) : splat(0);
-          for (int64_t j = 0; j < least(Across::kTile, in.cols - x); ++j) {
+          Vec sizes[Across::kTile][Down::kTile];
+          for (int64_t j = 0; j < cols; ++j) {
             Vec column[Down::kTile];
             STRETTO_UNROLL for (int i = 0; i < Down::kPoints; ++i) points[i] = rows[i][j];
             Down::output(points, column);
@@ -170,8 +202,13 @@ void winograd_output(const WinogradOutput& shared) {
             STRETTO_UNROLL for (int i = 0; i < Down::kTile; ++i) {
               if (i < in.rows) store(out + i * in.row_pitch, column[i] + bias, lanes);
             }
+            if (c >= in.checked) continue;
+            // Lanes beyond the channels hold the sums of zero filters.
+            STRETTO_UNROLL for (int i = 0; i < Down::kTile; ++i) sizes[j][i] = abs(column[i]);
           }
+          if (c < in.checked) loud |= find_loud(sizes, in.rows, cols, in.quiet);
         });
+    in.loud[x / Across::kTile] = loud;
   }
 }
 

@@ -1,6 +1,7 @@
 #include "cpu/conv/winograd_stages.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/strides.h"
 #include "cpu/matmul/calls.h"
@@ -13,11 +14,16 @@ namespace {
 constexpr int64_t kPanelChannels = 16;
 // Few enough that the epilogue finds their pixels in the level 1 cache.
 constexpr int64_t kColumnsAtOnce = 12;
+// A pixel came out well if any of these first channels has this share of its largest value in the tile. One
+// channel misses that by chance about once in twenty, so a layer with few of them is judged less strictly.
+constexpr int64_t kCheckedOutputs = 16;
+constexpr float kQuiet = 1.0F / 32;
+constexpr float kQuietForFew = 1.0F / 1024;
 
 }  // namespace
 
 WinogradStages::WinogradStages(const Site& site, const Target& target, const WinogradChoice& choice,
-                               int64_t depth, Workspace& workspace)
+                               int64_t depth, Scratch marks, Workspace& workspace)
     : micro_(target.micro),
       scheme_(*choice.scheme),
       kernel_(*choice.kernel),
@@ -32,6 +38,7 @@ WinogradStages::WinogradStages(const Site& site, const Target& target, const Win
       epilogue_(site, channels_last_order(site.outputs[0].shape.size()), target, workspace),
       scales_(kernel_, {&weights_, 1}, {0}, depth, target, workspace),
       panel_channels_(kernel_.is_integer() ? depth : kPanelChannels),
+      marks_(marks),
       panel_(workspace.reserve(panel_channels_ * weights_.taps * micro_.panel_width, target.threads)),
       pixels_(workspace.reserve(scheme_.tile * kColumnsAtOnce * kOutputsPerPass, target.threads)) {
   if (kernel_.is_integer()) {
@@ -135,6 +142,9 @@ void WinogradStages::output(const Launch& launch, int thread, Range tiles, Range
                             const Positions& sums) const {
   const Triple& extents = window_.outputs;
   const Triple steps = {extents[1] * extents[2], extents[2], 1};
+  const int64_t checked = std::clamp<int64_t>(kCheckedOutputs - outputs.begin, 0, outputs.count);
+  const float quiet = weights_.outputs < kCheckedOutputs / 2 ? kQuietForFew : kQuiet;
+  std::array<PixelMarks, kColumnsAtOnce> loud{};
   for (int64_t first = tiles.begin; first < tiles.end();) {
     const Run run = run_at(first, std::min(tiles.end(), first + kColumnsAtOnce / scheme_.tile_cols));
     const int64_t pixel = run.sample * extents[0] * steps[0] + run.plane * steps[planes_.stack] +
@@ -146,7 +156,10 @@ void WinogradStages::output(const Launch& launch, int thread, Range tiles, Range
     const int64_t row_pitch = line.pitch * (line.data == spare.data ? cols : steps[planes_.down]);
     scheme_.output({sums.from_row(first - tiles.begin).data, sums.pitch, sums.stride,
                     weights_.bias_at(launch, 0, outputs.begin), line.data, line.pitch, row_pitch, rows, cols,
-                    outputs.count});
+                    outputs.count, checked, quiet, loud.data()});
+    for (int64_t t = 0; t < run.tiles.count && checked > 0; ++t)
+      std::atomic_ref(marks_.in<PixelMarks>(launch)[first + t])
+          .fetch_and(~loud[t], std::memory_order_relaxed);
     for (int64_t i = 0; i < rows; ++i, line.data += row_pitch)
       epilogue_.finish(launch, thread, line, {pixel + i * steps[planes_.down], outputs.begin});
     first = run.tiles.end();

@@ -37,7 +37,7 @@ class WinogradStages {
  public:
   /// No call takes more than `depth` input channels.
   WinogradStages(const Site& site, const Target& target, const WinogradChoice& choice, int64_t depth,
-                 Workspace& workspace);
+                 Scratch marks, Workspace& workspace);
 
   [[nodiscard]] const Weights& weights() const { return weights_; }
 
@@ -49,7 +49,7 @@ class WinogradStages {
   /// A panel for each position, likewise.
   void filters(const Launch& launch, int thread, Range outputs, const Chunk& chunk,
                const Positions& to) const;
-  /// Transforms the sums back into the result, with the bias and the epilogue.
+  /// Transforms the sums back into the result, with the bias and the epilogue, and clears their marks.
   void output(const Launch& launch, int thread, Range tiles, Range outputs, const Positions& sums) const;
 
  private:
@@ -83,6 +83,7 @@ class WinogradStages {
   Epilogue epilogue_;
   ChannelScales scales_;
   int64_t panel_channels_;
+  Scratch marks_;
   Scratch panel_;
   Scratch floats_;  ///< transformed inputs before they are quantised
   Scratch pixels_;  ///< results before they are rounded

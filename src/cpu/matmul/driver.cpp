@@ -152,7 +152,12 @@ bool Driver::run(const Launch& launch, const Ends& ends, bool refuses_sparse) co
   for (const Weights& weights : problem_.weights)
     run.kept.push_back(packer_.kept(launch, weights, scales_, run.factors));
   const int64_t blocks = channels_.blocks(block_channels_);
+  const auto wants_any = [&](Range groups) {
+    return std::ranges::any_of(std::span(schedule_.groups).subspan(groups.begin, groups.count),
+                               [&](const Segment& part) { return ends.wants(part); });
+  };
   for (const Schedule::Wave& wave : schedule_.waves) {
+    if (!wants_any(wave.groups)) continue;
     run.wave = &wave;
     const int64_t at_once = ceil_div(rows_per_task(planes_ * channels_.count), kernel_.group_rows);
     launch.workers.for_each(in_place_ ? 0 : wave.groups.blocks(at_once), [&](int64_t index, int thread) {
@@ -161,6 +166,7 @@ bool Driver::run(const Launch& launch, const Ends& ends, bool refuses_sparse) co
     });
     launch.workers.for_each(wave.tasks.count, [&](int64_t index, int thread) {
       const Schedule::Task* task = &schedule_.tasks[wave.tasks.begin + index];
+      if (!wants_any(task->groups)) return;
       const Work later{index + threads_ < wave.tasks.count ? task + threads_ : nullptr, 0};
       for (int64_t block = 0; block < blocks; ++block)
         multiply(run, thread, {task, block}, block + 1 < blocks ? Work{task, block + 1} : later);
@@ -202,6 +208,7 @@ void Driver::multiply(const Run& run, int thread, const Work& work, const Work& 
   float* sums = sums_.in(launch, thread);
   for (int64_t group = groups.begin; group < groups.end(); ++group, sums += group_floats) {
     const Segment& part = schedule_.groups[group];
+    if (!run.ends.wants(part)) continue;
     const Rows rows = rows_of(run, group, work.block);
     Region near[4];
     if (group + 1 < groups.end()) {

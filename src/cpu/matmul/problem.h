@@ -64,6 +64,8 @@ class Ends {
                                     const Block& scratch) const = 0;
   /// Takes finished sums. `twin` has those of the first weights, if there are twins. It may overwrite both.
   virtual void write(int thread, const Patch& patch, const Block& sums, const Tile& twin) const = 0;
+  /// False for rows whose sums may be left out.
+  [[nodiscard]] virtual bool wants(const Segment& /*part*/) const { return true; }
   /// The memory that write() will touch.
   [[nodiscard]] virtual std::array<Region, 2> footprints(const Patch& /*patch*/) const { return {}; }
 };

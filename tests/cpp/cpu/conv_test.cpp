@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "support/model.h"
 
 namespace stretto::testing {
@@ -55,6 +57,29 @@ TEST(Conv, CountsTheNeighboursInAMaskExactly) {
   const ValueId mask = m.input({1, 1, 64, 64}, {.number = [&](int64_t /*i*/) { return m.pick(0, 9) / 9; }});
   m.output(m.conv(mask, {.bias = false, .weights = {.deviation = 0, .mean = 1}}));
   m.check(0);
+}
+
+TEST(Conv, WinogradLeavesCountingToTheDirectProduct) {
+  Model m;
+  const ValueId mask = m.input({1, 33, 25, 31}, {.number = [&](int64_t /*i*/) { return m.pick(0, 1); }});
+  m.output(m.conv(mask, {.outputs = 35, .bias = false, .weights = {.deviation = 0, .mean = 1}}));
+  EXPECT_CONTAINS(m.check(0), "winograd");
+}
+
+TEST(Conv, WinogradKeepsAHoleZeroAndANanToItsNeighbours) {
+  constexpr int64_t kWidth = 31;
+  constexpr int64_t kArea = 25 * kWidth;
+  Model m;
+  const auto number = [&](int64_t i) {
+    if (i == 3 * kArea + 20 * kWidth + 8) return std::nan("");
+    return i % kArea < 9 * kWidth && i % kWidth > 13 ? 0.0 : static_cast<double>(m.pick(-999, 999)) / 512;
+  };
+  m.output(m.conv(m.input({1, 33, 25, kWidth}, {.number = number}), {.outputs = 35, .bias = false}));
+  EXPECT_CONTAINS(m.check(2e-5), "winograd");
+  const Numbers expected = m.expected()[0];
+  for (const auto& [isa, outputs] : m.run_everywhere()) {
+    for (size_t i = 0; i < expected.size(); ++i) ASSERT_TRUE(expected[i] != 0 || outputs[0][i] == 0) << isa;
+  }
 }
 
 TEST(Conv, AComputedFilterMayAlsoGoIntoAConcatenation) {

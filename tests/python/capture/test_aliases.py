@@ -1,5 +1,6 @@
 """Views and in-place writes."""
 
+import math
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import stretto
+from stretto.capture.builder import Builder
 from support import Function, assert_all_native, assert_close, assert_recorded_whole, compile_on, reasons
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -199,3 +201,50 @@ def test_channels_last_stays_channels_last():
     actual = stretto.compile(module, strict=True)(x)
     assert_close(actual, expected)
     assert actual.stride() == expected.stride()
+
+
+def fill_rows(x):
+    out = torch.zeros_like(x)
+    for t in range(len(x)):
+        out[t] = x[t] * 2 + (out[t - 1] if t else 0)
+    return out
+
+
+def fill_cells(x):
+    out = torch.empty_like(x)
+    for i in reversed(range(len(x) // 8)):
+        for j in range(8):
+            out[8 * i : 8 * i + 8, j] = x[8 * i : 8 * i + 8, j] + i
+    return out
+
+
+@pytest.mark.parametrize("fill", [fill_rows, fill_cells])
+def test_filling_a_tensor_slice_by_slice_does_not_copy_it_for_each(fill, monkeypatch):
+    def counting(builder, parts, dim):
+        joined.append(sum(math.prod(part.shape) for part in parts))
+        return concat(builder, parts, dim)
+
+    joined, concat, x = [], Builder.concat, torch.randn(160, 8, 4)
+    monkeypatch.setattr(Builder, "concat", counting)
+    assert_close(stretto.compile(Function(fill), strict=True)(x), fill(x))
+    assert x.numel() <= sum(joined) <= 12 * x.numel()
+
+
+def test_a_repeated_call_that_fills_its_result_reads_its_own_input():
+    def padded(x, y):
+        return [F.pad(each, (1, 2, 2, 1), mode="circular") for each in (x, y)]
+
+    args = torch.randn(2, 1, 3, 5, 4).clone().unbind()
+    assert_close(stretto.compile(Function(padded), strict=True)(*args), padded(*args))
+
+
+def test_many_writes_that_would_each_copy_a_tensor_run_in_python():
+    def scatter(x, places):
+        out = torch.zeros_like(x)
+        for t in range(len(x)):
+            out[places[t : t + 1]] = x[t]
+        return out
+
+    module, args = stretto.compile(Function(scatter)), (torch.randn(50, 4), torch.randperm(50))
+    assert_close(module(*args), scatter(*args))
+    assert "would copy it each time" in reasons(module)

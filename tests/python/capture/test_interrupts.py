@@ -96,11 +96,11 @@ def test_a_recording_stops_at_its_next_operator():
             entered.append(signal.raise_signal(signal.SIGINT) if not entered else None)
 
     with pytest.raises(KeyboardInterrupt):
-        sys.setprofile(hook)
+        sys.settrace(hook)
         try:
             module(X)
         finally:
-            sys.setprofile(None)
+            sys.settrace(None)
     assert len(entered) == 1
 
 

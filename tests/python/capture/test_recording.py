@@ -69,7 +69,7 @@ def test_ctrl_c_while_recording_leaves_no_trace():
     class Interrupted(Block):
         def forward(self, x, interrupt):
             if interrupt:
-                self.kept = x + 1
+                vars(self)["kept"] = x + 1
                 raise KeyboardInterrupt
             return super().forward(x)
 

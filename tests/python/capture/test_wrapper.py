@@ -148,6 +148,103 @@ def test_a_replaced_forward_really_runs_and_survives_restore(no_grad):
     assert stretto.restore(module).forward is replacement
 
 
+@pytest.mark.parametrize("keeps_ours", [False, True])
+def test_a_forward_that_is_assigned_later_is_compiled_and_counted(keeps_ours, no_grad):
+    def native_calls():
+        return sum(each.calls for each in stretto.explain(module).operations if each.native)
+
+    module = stretto.compile(Block(), strict=not keeps_ours)
+    plain = module(X)
+    module.saved = module.forward if keeps_ours else None
+    module.forward = (lambda self, x: -Block.forward(self, x)).__get__(module)
+    assert_close(module(X), -plain)
+    before = native_calls()
+    assert_close(module(X), -plain)
+    assert native_calls() > before
+    assert [each.calls for each in stretto.explain(module).fallbacks] == [1] * keeps_ours
+    del module.forward
+    assert_close(module(X), plain)
+    assert "forward" not in vars(stretto.restore(module))
+
+
+def test_a_patch_around_the_compiled_forward_costs_nothing_and_can_be_undone(no_grad):
+    module, calls = stretto.compile(Block(), strict=True), []
+    plain, saved = module(X), module.forward
+    module.forward = lambda x: calls.append(x) or -saved(x)
+    assert_close([module(X), module(X)], [-plain] * 2)
+    module.forward = saved.__get__(module)
+    assert torch.equal(module(X), plain)
+    assert (len(calls), recordings(module)) == (2, 1)
+    assert_all_native(module)
+
+
+def with_the_same_dict(module):
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+@pytest.mark.parametrize("clone", [copy.copy, nn.Module._replicate_for_data_parallel, with_the_same_dict])
+def test_a_shallow_copy_runs_its_own_attributes(clone, no_grad):
+    module = stretto.compile(nn.LeakyReLU(0.1).eval(), strict=True)
+    twin = clone(module)
+    twin.negative_slope = 0.9
+    assert_close([twin(X), module(X)], [nn.functional.leaky_relu(X, slope) for slope in (0.9, 0.1)])
+    assert_all_native(twin)
+
+
+def test_torchscript_takes_a_compiled_module(no_grad):
+    module = stretto.compile(Block())
+    assert_close(torch.jit.script(module)(X), module(X))
+
+
+def test_a_block_under_fullgraph_runs_inside_a_compiled_module(no_grad):
+    module = nn.Sequential(Block(), Block()).eval()
+    plain = module(X)
+    module[0].compile(fullgraph=True, backend="eager")
+    stretto.compile(module)
+    assert_close([module(X), module(X)], [plain] * 2)
+
+
+def test_a_result_that_was_predicted_with_another_shape_is_eagers(no_grad):
+    loss = stretto.compile(nn.MultiLabelMarginLoss(reduction="none").eval())
+    for _ in range(2):
+        assert_matches_eager(loss, X[0, :4], torch.tensor([3, 0, -1, 1]))
+
+
+def test_a_forward_can_catch_an_error_that_depends_on_values(no_grad):
+    def root(x):
+        noise = torch.rand(2)
+        try:
+            return torch.linalg.cholesky(x) + noise
+        except torch.linalg.LinAlgError:
+            return noise
+
+    module = stretto.compile(Function(root))
+    for sign in (1, -1, 1):
+        torch.manual_seed(0)
+        expected = root(sign * torch.eye(2))
+        torch.manual_seed(0)
+        assert_close(module(sign * torch.eye(2)), expected)
+
+
+def test_the_layers_of_a_sequential_that_a_split_module_iterates_are_compiled(no_grad):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(Block(), Block())
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x) / x.abs().max().item()
+            return self.layers[0].first(x)
+
+    module = stretto.compile(Stack().eval())
+    assert_matches_eager(module, X)
+    assert recordings(module) == 3
+    assert stretto.explain(module).native_fraction > 0.85
+
+
 def test_accelerate_can_wrap_and_unwrap_a_compiled_module(no_grad):
     class Negate(ModelHook):
         def post_forward(self, module, output):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import _get_current_function_mode_stack
 
 from stretto.attention import modes
@@ -21,12 +20,14 @@ from stretto.attention.steering.course import Course, Settings, begin
 from stretto.attention.steering.layer import SelfAttention
 from stretto.capture import frames
 from stretto.capture.ledger import join_scopes
+from stretto.capture.modes import unpatched
 from stretto.capture.steering import Call, Steering
 from stretto.integrations import denoisers
 
 # With fewer queries or keys than this, a lossy backend would save too little to be worth its error.
 LARGE = 256
 
+_ATTENTION = torch._C._nn.scaled_dot_product_attention  # whatever patch has taken its public name
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -141,8 +142,8 @@ def _kept_for_backward(course: Course) -> Iterator[None]:
 
 class _Catcher(frames.OwnMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is functional.scaled_dot_product_attention:
+        function, kwargs = unpatched(function), kwargs or {}
+        if function is _ATTENTION:
             output = self.attend(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
             if output is not None:
                 return output

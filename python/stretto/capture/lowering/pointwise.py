@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from stretto.capture.builder import Value
+from stretto import devices
+from stretto.capture.builder import ROUNDINGS, Value
 from stretto.capture.lowering import complex_numbers
 from stretto.capture.lowering.programs import Expression, converted, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers
@@ -161,15 +162,34 @@ def _rule(formula: Callable[..., Expression]) -> Callable[..., Value]:
     return lower
 
 
+def _arithmetic(name: str) -> Callable[..., Value]:
+    """On the CPU, PyTorch first rounds the operands to a half result's type, all but a scalar factor."""
+
+    def lower(call: Call, a: Any, b: Any, *args: Any, **kwargs: Any) -> Value:
+        dtype = call.result.dtype
+        if dtype in ROUNDINGS and call.g.device == devices.CPU:
+            is_factor = name in ("mul", "div") and (not isinstance(b, Value) or math.prod(b.shape) == 1)
+            a, b = _rounded(a, dtype), b if is_factor else _rounded(b, dtype)
+        return _rule(_FORMULAS[name])(call, a, b, *args, **kwargs)
+
+    return lower
+
+
+def _rounded(operand: Any, dtype: torch.dtype) -> Expression:
+    if isinstance(operand, Value):
+        return operand if operand.dtype in (dtype, torch.bool) else (ROUNDINGS[dtype], operand)
+    return torch.tensor(float(operand), dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 for _name, _formula in _FORMULAS.items():
-    lowers(_name)(_rule(_formula))
+    lowers(_name)(_arithmetic(_name) if _name in ("add", "sub", "rsub", "mul", "div") else _rule(_formula))
 
 
 @lowers("mul.Tensor")
 def _mul(call: Call, a: Any, b: Any) -> Value:
     if all(isinstance(x, Value) and x.dtype.is_complex for x in (a, b)):
         return complex_numbers.multiply(call, a, b)
-    return _rule(_FORMULAS["mul"])(call, a, b)
+    return _arithmetic("mul")(call, a, b)
 
 
 @lowers("masked_fill.Tensor")

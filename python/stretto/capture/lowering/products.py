@@ -29,6 +29,8 @@ def _linear(call: Call, x: Value, weight: Value, bias: Value | None = None) -> V
 def _product(g: Builder, a: Value, b: Value, result: Spec) -> Value:
     require_one_dtype(a, b)
     _require_floating(a)
+    # PyTorch sums a long vector more carefully than a matrix of one row, so it is given those back.
+    rows, cols = (0 if x.rank == 1 else slice(None) for x in (a, b))
     if a.rank == 1:
         a = g.reshape(a, (1, *a.shape))
     if b.rank == 1:
@@ -37,7 +39,14 @@ def _product(g: Builder, a: Value, b: Value, result: Spec) -> Value:
         a = g.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
     batch = tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     operands = [g.expand(x, batch + x.shape[-2:]) for x in (a, b)]
-    product = g.node("matmul", operands, Spec((*batch, a.shape[-2], b.shape[-1]), result.dtype), torch.matmul)
+    shape = (*batch, a.shape[-2], b.shape[-1])
+
+    def multiply(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        if batch:
+            return torch.matmul(left, right)
+        return torch.matmul(left[rows], right[:, cols]).reshape(shape)
+
+    product = g.node("matmul", operands, Spec(shape, result.dtype), multiply)
     return g.reshape(product, result.shape)
 
 
