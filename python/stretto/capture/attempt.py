@@ -10,6 +10,7 @@ import torch
 
 from stretto.capture.edits import Edits
 from stretto.capture.environment import Footprint
+from stretto.capture.fakes import unmask
 from stretto.capture.importer import Importer
 from stretto.capture.ledger import join_scopes
 from stretto.capture.observer import CHANGES_STATE, Observer
@@ -124,6 +125,9 @@ def _evict(fakes: Sequence[weakref.ref[torch.Tensor]], snapshots: Sequence[Snaps
         for change in list(snapshot.watch.changes()):
             if _holds(vars(change.holder) if isinstance(change.holder, type) else change.holder, survivors):
                 change.undo()
+    for fake in fakes if survivors else ():
+        if (tensor := fake()) is not None:
+            unmask(tensor)
     return bool(survivors)
 
 

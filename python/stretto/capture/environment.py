@@ -9,6 +9,7 @@ import contextvars
 import functools
 import gc
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from importlib.util import resolve_name
@@ -174,6 +175,8 @@ class Environment(Snapshot):
             self._tokens.append(Identity(value))
         elif isinstance(value, contextvars.ContextVar):
             self._add_variable(path, Variable(value, "value"), "value")
+        elif isinstance(value, threading.local):
+            self._add_variable(path, Variable(value, "__dict__"), "__dict__")
         elif isinstance(value, _MEMOISED):
             self._tokens.append(Identity(value))
             self._add(path, "__wrapped__", value.__wrapped__)

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class Fake(torch.Tensor):
-    """What the model holds while it is recorded. PyTorch's own kind costs ten times as much to make."""
+    """A tensor without values. PyTorch's own kind costs ten times as much to make."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -51,6 +51,11 @@ def make_fake(layout: Layout, offset: int = 0) -> torch.Tensor:
     fake = torch.Tensor._make_wrapper_subclass(Fake, shape, strides, offset, dtype=dtype, device=device)
     fake.__class__ = torch.Tensor  # type: ignore[assignment]
     return fake
+
+
+def unmask(fake: torch.Tensor) -> None:
+    """Makes any use of one that has outlived its recording say so."""
+    fake.__class__ = Fake
 
 
 def relay_out(fake: torch.Tensor, layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """Estimates the arithmetic of operators that PyTorch runs."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _PRODUCTS = {
     "matmul": 0,
     "addmv": 1,
 }  # the operand that ends in the summed size
+_QUANTIZED_PRODUCT = re.compile(r"_int_mm|pack_mm|quant_matmul|qlinear|_linear_pointwise")
 
 
 def estimate_flops(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> float:
@@ -28,6 +30,8 @@ def estimate_flops(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], resu
         return 2.0 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     if name in _PRODUCTS:
         return 2.0 * written * args[_PRODUCTS[name]].size(-1)
+    if _QUANTIZED_PRODUCT.search(op.overloadpacket.__name__) and isinstance(args[0], torch.Tensor):
+        return 2.0 * written * args[0].size(-1)
     # PyTorch's formulas cover only decomposed operators, and under inference_mode these arrive whole.
     if name in ("conv1d", "conv2d", "conv3d"):
         return 2.0 * written * math.prod(args[1].shape[1:])

@@ -6,6 +6,7 @@ in turn. The lists are for code that cannot be followed in that way.
 
 import enum
 import functools
+import re
 import sys
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
@@ -51,7 +52,7 @@ _TRUST = {
             stretto.capture stretto.devices stretto.integrations stretto.platforms
             diffusers.utils.deprecation_utils diffusers.utils.import_utils diffusers.utils.logging
             transformers.utils.import_utils transformers.utils.logging
-            torch._subclasses torch.utils.hooks torch.distributed.distributed_c10d
+            torch._dynamo.convert_frame torch._subclasses torch.utils.hooks torch.distributed.distributed_c10d
         """,
     }.items()
     for name in names.split()
@@ -85,8 +86,11 @@ _PURE_IN_TORCH = _words(
     _len_torch_function_stack _get_function_stack_at _len_torch_dispatch_stack _get_dispatch_stack_at
     _get_dispatch_mode _get_privateuse1_backend_name _parse_to _infer_size is_functorch_wrapped_tensor
     _get_accelerator _accelerator_getAccelerator _cuda_getDeviceCount _cuda_isCurrentStreamCapturing
+    _set_sdp_use_flash _set_sdp_use_mem_efficient _set_sdp_use_math _set_sdp_use_cudnn
+    _set_sdp_use_overrideable _set_sdp_priority_order __enter__ __exit__
     """
 )
+_GETTER = re.compile(r"(^|_)(get|is)_")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
@@ -112,7 +116,7 @@ def is_setting(function: Any) -> bool:
     name = function.__name__
     if _home(function).partition(".")[0] != "torch" or not _is_plain_function(function):
         return False
-    if not name.lstrip("_").startswith(("get_", "is_")) or name == "is_inference_mode_enabled":
+    if not _GETTER.search(name) or name == "is_inference_mode_enabled":
         return False  # a recording runs in inference mode, whatever its caller does
     try:
         return bool(function() == function())
@@ -128,7 +132,7 @@ def is_pure(function: Any) -> bool:
     if home.partition(".")[0] != "torch":
         return _is_pure_home(home) or (home == "sys" and name in _PURE_IN_SYS)
     if not _is_plain_function(function):
-        return issubclass(_class_of(function), _TORCH_VALUES)
+        return issubclass(_class_of(function), _TORCH_VALUES) or name in ("__enter__", "__exit__")
     is_operator = home in _OPERATOR_MODULES or getattr(torch._C._VariableFunctions, name, None) is function
     return is_operator or name in _PURE_IN_TORCH
 
@@ -149,6 +153,8 @@ def hides_state(kind: type) -> bool:
     """Whether part of the class is C code that is not known. Calls to such objects are not reported."""
     homes = [str(getattr(base, "__module__", "")) for base in kind.__mro__]
     if any(home.startswith("torch") and not home.startswith(("torch.nn", "torchao")) for home in homes):
+        return False
+    if hasattr(kind, "__members__"):  # an enumeration of pybind11's
         return False
     return any(
         (is_fixed(base) or isinstance(vars(base).get("__new__"), BuiltinFunctionType))

@@ -1,5 +1,6 @@
 """Notices changes to mutable Python objects, quickly enough to ask on every call, and can undo them."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ WHOLE: Any = object()  # in place of a key
 
 
 class Variable(NamedTuple):
-    """A name in a dict of globals, a class or a Python module; a slot; a closure's cell; a `ContextVar`."""
+    """A name in a dict of globals, a class or a Python module; a slot; a closure's cell; a thread's value."""
 
     owner: Any
     name: str
@@ -28,6 +29,8 @@ class Variable(NamedTuple):
             return vars(self.owner).get(self.name, MISSING)
         if type(self.owner) is ContextVar:
             return self.owner.get(MISSING)
+        if isinstance(self.owner, threading.local):
+            return vars(self.owner)
         try:
             return object.__getattribute__(self.owner, self.name)
         except (AttributeError, ValueError):  # an empty slot or cell

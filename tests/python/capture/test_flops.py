@@ -26,3 +26,10 @@ def test_estimate_is_near_the_definition(name, mode):
     with mode(), FlopMeter() as meter:
         function()
     assert meter.flops == pytest.approx(flops, rel=0.05)
+
+
+def test_a_quantized_product_counts_as_a_product():
+    a, b = torch.ones(32, 16, dtype=torch.int8), torch.ones(16, 8, dtype=torch.int8)
+    with FlopMeter() as meter:
+        torch._int_mm(a, b)
+    assert meter.flops == 2 * 32 * 16 * 8

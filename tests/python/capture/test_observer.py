@@ -19,9 +19,18 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stretto
-from support import Block, Function, assert_close, assert_matches_eager, assert_recorded_whole, reasons
+from support import (
+    Block,
+    Function,
+    assert_close,
+    assert_matches_eager,
+    assert_recorded_whole,
+    assert_thread_is_clean,
+    reasons,
+)
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 X = torch.ones(2, 8)
@@ -264,3 +273,24 @@ def test_a_profiler_goes_on_after_a_recording():
         later()
     assert any(entry.code is later.__code__ for entry in profiler.getstats())
     assert_recorded_whole(module)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        torch.inference_mode,
+        lambda: sdpa_kernel(SDPBackend.MATH),
+        lambda: torch.autocast("cuda", enabled=False),
+        lambda: torch.device("cpu"),
+        lambda: torch.profiler.record_function("block"),
+    ],
+)
+def test_pytorchs_own_blocks_are_recorded_whole_and_end(block):
+    def inside(x):
+        with block():
+            return x + 1
+
+    module = stretto.compile(Function(inside), strict=True)
+    assert_close([module(X), module(X)], [X + 1] * 2)
+    assert_recorded_whole(module)
+    assert_thread_is_clean(grad=False)
