@@ -29,6 +29,8 @@ CHANGES_STATE = "it changes the module's Python state"
 _RESIZING = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "remove"})
 _MUTATORS = _RESIZING | {"add", "clear", "discard", "popitem", "reverse", "setdefault", "sort", "update"}
 _SETTERS = frozenset({"setattr", "delattr"})
+# Dynamo saves and restores the generator's state, and sequence parallelism asks for its rank.
+_FOR_PLUMBING = frozenset({"random", "torch.distributed.distributed_c10d"})
 _MODULE_SETATTR = nn.Module.__setattr__.__code__
 _READ_VARIABLE = type(os.environ).__getitem__.__code__
 
@@ -80,6 +82,8 @@ class Observer:
         running, home = frame.f_code, str(frame.f_globals.get("__name__"))
         trust = purity.trust_in(home)
         if trust is not Trust.IGNORED and _handles_a_signal(frame):
+            return Trust.IGNORED
+        if home in _FOR_PLUMBING and self._trusts.get(id((frame.f_back or frame).f_code)) is Trust.PLUMBING:
             return Trust.IGNORED
         if running is _READ_VARIABLE:  # not remembered, since each call may read another
             self.environment.add_setting(_variable_reader(os.fsdecode(frame.f_locals["key"])))

@@ -52,7 +52,7 @@ _TRUST = {
             stretto.capture stretto.devices stretto.integrations stretto.platforms
             diffusers.utils.deprecation_utils diffusers.utils.import_utils diffusers.utils.logging
             transformers.utils.import_utils transformers.utils.logging
-            torch._dynamo.convert_frame torch._subclasses torch.utils.hooks torch.distributed.distributed_c10d
+            torch._dynamo.convert_frame torch._subclasses torch.utils.hooks
         """,
     }.items()
     for name in names.split()

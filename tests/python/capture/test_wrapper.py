@@ -9,6 +9,7 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 import stretto
@@ -193,6 +194,7 @@ def test_a_shallow_copy_runs_its_own_attributes(clone, no_grad):
     assert_all_native(twin)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_torchscript_takes_a_compiled_module(no_grad):
     module = stretto.compile(Block())
     assert_close(torch.jit.script(module)(X), module(X))
@@ -204,6 +206,17 @@ def test_a_block_under_fullgraph_runs_inside_a_compiled_module(no_grad):
     module[0].compile(fullgraph=True, backend="eager")
     stretto.compile(module)
     assert_close([module(X), module(X)], [plain] * 2)
+
+
+def test_flex_attention_runs_inside_a_compiled_module(no_grad):
+    module = stretto.compile(Function(lambda q: flex_attention(q, q, q) + 1))
+    q = torch.randn(1, 2, 8, 16)
+    assert_close([module(q), module(q)], [nn.functional.scaled_dot_product_attention(q, q, q) + 1] * 2)
+
+
+def test_a_function_under_torch_compile_is_recorded_with_the_rest(no_grad):
+    module = stretto.compile(Function(torch.compile(lambda x: x + 1, backend="eager")), strict=True)
+    assert_close(module(X), X + 1)
 
 
 def test_a_result_that_was_predicted_with_another_shape_is_eagers(no_grad):
