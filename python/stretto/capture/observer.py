@@ -29,8 +29,6 @@ CHANGES_STATE = "it changes the module's Python state"
 _RESIZING = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "remove"})
 _MUTATORS = _RESIZING | {"add", "clear", "discard", "popitem", "reverse", "setdefault", "sort", "update"}
 _SETTERS = frozenset({"setattr", "delattr"})
-# Dynamo saves and restores the generator's state, and sequence parallelism asks for its rank.
-_FOR_PLUMBING = frozenset({"random", "torch.distributed.distributed_c10d"})
 _MODULE_SETATTR = nn.Module.__setattr__.__code__
 _READ_VARIABLE = type(os.environ).__getitem__.__code__
 
@@ -83,7 +81,7 @@ class Observer:
         trust = purity.trust_in(home)
         if trust is not Trust.IGNORED and _handles_a_signal(frame):
             return Trust.IGNORED
-        if home in _FOR_PLUMBING and self._trusts.get(id((frame.f_back or frame).f_code)) is Trust.PLUMBING:
+        if self._is_bookkeeping(frame, home):
             return Trust.IGNORED
         if running is _READ_VARIABLE:  # not remembered, since each call may read another
             self.environment.add_setting(_variable_reader(os.fsdecode(frame.f_locals["key"])))
@@ -104,6 +102,13 @@ class Observer:
             if reason := hidden or self.environment.boundary:
                 raise self._stop(reason)
         return trust
+
+    def _is_bookkeeping(self, frame: FrameType, home: str) -> bool:
+        caller, name = (frame.f_back or frame).f_code, frame.f_code.co_name
+        if home == "random":  # Dynamo's C code saves and restores the generator around any frame
+            return name in ("getstate", "setstate") and name not in caller.co_names
+        # Sequence parallelism asks for its rank.
+        return home.startswith("torch.distributed") and self._trusts.get(id(caller)) is Trust.PLUMBING
 
     def _on_assignment(self, frame: FrameType) -> None:
         """Other threads must not see it, and an undoing could lose what they assign."""
