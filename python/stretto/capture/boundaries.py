@@ -24,6 +24,8 @@ class Wrapper:
     __slots__ = ()
     replaced: Any  # the instance's own `forward` from before, or None
     module: nn.Module
+    options: Any  # None once it is restored
+    ledger: Any
 
     def copy_for(self, module: nn.Module) -> "Wrapper":
         raise NotImplementedError

@@ -6,7 +6,8 @@ from stretto.capture import entry
 from stretto.capture.frames import lock
 from stretto.capture.ledger import Ledger
 from stretto.capture.options import Options
-from stretto.capture.wrapper import CompiledForward, all_wrappers, place_of_forward, wrap, wrap_members
+from stretto.capture.placement import Recipe, place_of_forward, wrap, wrap_members
+from stretto.capture.wrapper import CompiledForward, all_wrappers
 
 
 def install(module: nn.Module, options: Options, name: str = "") -> None:
@@ -16,8 +17,9 @@ def install(module: nn.Module, options: Options, name: str = "") -> None:
             wrapper.update(options)
         new = (Ledger(name or type(module).__name__), "")
         ledger, scope = next(((w.ledger, w.scope) for w in present if w.module is module), new)
-        wrap(module, options, ledger, scope)
-        wrap_members(module, options, ledger, scope)
+        recipe = Recipe(CompiledForward, options, ledger, scope)
+        wrap(module, recipe)
+        wrap_members(module, recipe)
 
 
 def uninstall(module: nn.Module) -> None:

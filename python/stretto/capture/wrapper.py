@@ -1,13 +1,11 @@
 """The `forward` that `stretto.compile` puts on a module. Each call is replayed, split, or left to PyTorch."""
 
 import copy
-import functools
 import inspect
 import time
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, cast
@@ -15,12 +13,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
-from stretto.capture import boundaries, entry, frames, interrupts, keys, steering
+from stretto.capture import boundaries, entry, frames, interrupts, keys, placement, steering
 from stretto.capture.attempt import Attempt, Refusal, record
 from stretto.capture.cache import MAX_MAKEUPS, MAX_RECORDINGS, Cache, Moment, sample_weights
 from stretto.capture.flops import FlopMeter
 from stretto.capture.frames import lock
-from stretto.capture.ledger import Ledger, Work, join_scopes
+from stretto.capture.ledger import Ledger, Work
 from stretto.capture.lru import LRU
 from stretto.capture.options import Options
 from stretto.capture.recording import Recording
@@ -31,9 +29,6 @@ from stretto.capture.strengths import Strengths, mark
 from stretto.errors import FallbackError
 from stretto.integrations import diffusers, hooks
 from stretto.log import logger
-
-# Callers of these methods reach a module's children without passing through its `forward`.
-_OTHER_ENTRIES = ("encode", "decode", "generate")
 
 _FUNCTION_ATTRIBUTES = frozenset(
     {"__name__", "__qualname__", "__annotations__", "__code__", "__self__", "__func__"}
@@ -135,10 +130,9 @@ class CompiledForward(boundaries.Wrapper):
         """Calls the module, which has been given another `forward`. That is compiled unless it calls this."""
         module, options = self.module, self.options
         forward = vars(module).get("forward")
-        holder, key = place_of_forward(module)
         if (
             options is None
-            or holder.get(key) is self
+            or placement.wrapper_of(module) is self
             or (forward is not None and forward is self._passed_on_by)
         ):
             return module._call_impl(*args, **kwargs)
@@ -159,8 +153,13 @@ class CompiledForward(boundaries.Wrapper):
         return result
 
     def _wrap_again(self, options: Options) -> None:
-        with lock:
-            wrap(self.module, options, self.ledger, self.scope)
+        """The recordings go along, since a library may assign an equal `forward` for each call."""
+        placement.wrap(self.module, self._recipe(options))
+        if (successor := placement.wrapper_of(self.module)) is not None and successor._state is None:
+            successor._caches, successor._sample = self._caches, self._sample
+
+    def _recipe(self, options: Options) -> placement.Recipe:
+        return placement.Recipe(CompiledForward, options, self.ledger, self.scope)
 
     def update(self, options: Options) -> None:
         """A new `compile` ends the promise of an earlier `freeze=True`, and drops what was kept."""
@@ -199,7 +198,7 @@ class CompiledForward(boundaries.Wrapper):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, guide: steering.Steering
     ) -> Any:
         if frames.recorder() is None:
-            wrap_members(self.module, options, self.ledger, self.scope)  # a block may have been replaced
+            placement.wrap_members(self.module, self._recipe(options))  # a block may have been replaced
         call = self._to_steer(args, kwargs, options)
         with guide.entered(call) as call:
             if frames.recorder() is not None:
@@ -354,7 +353,7 @@ class CompiledForward(boundaries.Wrapper):
     def _split(self, call: _Call, reason: str, state: Snapshot, options: Options) -> Any:
         self._forbid_if_strict(reason, options)
         if not state.descendants_are_wrapped:  # it may call any of them, as it does by indexing a Sequential
-            _wrap_descendants(self.module, options, self.ledger, self.scope)
+            placement.wrap_descendants(self.module, self._recipe(options))
             state.descendants_are_wrapped = True
         return self._run_in_python(call, reason, options)
 
@@ -395,78 +394,3 @@ def _describe_steering(module: nn.Module, options: Options, descendants: list[Co
     own = options.steering
     theirs = ((id(each.module), each.options and each.options.steering) for each in descendants)
     return own, own and own.situation(module), tuple(place for place in theirs if place[1] is not own)
-
-
-def wrap(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> None:
-    """Wraps the module, and any descendants that can be called without passing through its `forward`."""
-    holder, key = place_of_forward(module)
-    forward = holder.get(key)
-    if not isinstance(forward, CompiledForward):
-        forward = holder[key] = CompiledForward(module, forward, options, ledger, scope)
-    elif forward.options is None:
-        forward.options, forward.ledger = options, ledger
-    if forward.module is module:
-        entry.install(module, forward)
-    if _exposes_children(module):
-        _watch_assignments()
-        _wrap_children(module, options, ledger, scope)
-
-
-def wrap_members(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> None:
-    """Makes sure that the steering of `options` sees the calls that it needs to."""
-    for path, member in options.steering.members(module) if options.steering else ():
-        holder, key = place_of_forward(member)
-        forward = holder.get(key)
-        if not isinstance(forward, CompiledForward) or forward.options is None:
-            with lock:
-                wrap(member, options, ledger, join_scopes(scope, path))
-        elif forward.options.steering is not options.steering:
-            forward.options = replace(forward.options, steering=options.steering)
-
-
-def _exposes_children(module: nn.Module) -> bool:
-    is_container = getattr(type(module), "forward", None) is nn.Module.forward
-    return is_container or any(hasattr(type(module), name) for name in _OTHER_ENTRIES)
-
-
-@functools.cache
-def _watch_assignments() -> None:
-    """No wrapper sees a call to a VAE's new decoder, so it has to be wrapped as it is assigned."""
-
-    def wrap_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is None or not _exposes_children(parent):
-            return
-        holder, key = place_of_forward(parent)
-        if isinstance(forward := holder.get(key), CompiledForward) and forward.options is not None:
-            with lock:
-                wrap(child, forward.options, forward.ledger, join_scopes(forward.scope, name))
-
-    nn.modules.module.register_module_module_registration_hook(wrap_child)
-
-
-def place_of_forward(module: nn.Module) -> tuple[dict[str, Any], str]:
-    """The dict and key under which the module's own `forward` is, or would be, found."""
-    for holder, key in hooks.kept_forwards(module):
-        if isinstance(holder[key], CompiledForward) or not boundaries.is_foreign_forward(module, holder[key]):
-            return holder, key
-    return vars(module), "forward"
-
-
-def _wrap_descendants(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> None:
-    """Each with the options of the nearest wrapper above it, which may have been compiled apart."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return
-    _wrap_children(module, options, ledger, scope)
-    for child in module.children():
-        holder, key = place_of_forward(child)
-        forward = holder[key]
-        if not boundaries.is_dynamos_wrapper(child) and not boundaries.has_dynamos_entry(child):
-            _wrap_descendants(child, forward.options, forward.ledger, forward.scope)
-
-
-def _wrap_children(module: nn.Module, options: Options, ledger: Ledger, scope: str) -> None:
-    if isinstance(module, torch.jit.ScriptModule):
-        return
-    with lock:
-        for name, child in module.named_children():
-            wrap(child, options, ledger, join_scopes(scope, name))

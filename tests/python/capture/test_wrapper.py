@@ -168,6 +168,14 @@ def test_a_forward_that_is_assigned_later_is_compiled_and_counted(keeps_ours, no
     assert "forward" not in vars(stretto.restore(module))
 
 
+def test_a_forward_that_is_assigned_anew_for_each_call_is_recorded_once(no_grad):
+    module = stretto.compile(Block(), strict=True)
+    for _ in range(3):
+        module.forward = lambda x: -Block.forward(module, x)
+        assert_close(module(X), -Block.forward(module, X))
+    assert recordings(module) == 1
+
+
 def test_a_patch_around_the_compiled_forward_costs_nothing_and_can_be_undone(no_grad):
     module, calls = stretto.compile(Block(), strict=True), []
     plain, saved = module(X), module.forward
