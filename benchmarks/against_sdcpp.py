@@ -23,14 +23,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from stretto.base.errors import CommandError
+from stretto.base.files import write_text
+from stretto.base.messages import one_line
+from stretto.bench.cache import Entry, installed_version
+from stretto.bench.job import Job
+from stretto.bench.presets import Shape
+from stretto.bench.rows import PRECISIONS
+from stretto.bench.table import markdown
 from stretto.cli import arguments
-from stretto.cli.bench.cache import Entry, installed_version
-from stretto.cli.bench.job import Job
-from stretto.cli.bench.presets import Shape
-from stretto.cli.bench.rows import PRECISIONS
-from stretto.cli.bench.table import markdown
-from stretto.cli.errors import CommandError, exit_status, one_line
-from stretto.files import write_text
+from stretto.cli.errors import exit_status
 
 VERSION = 1
 PROMPT = "a red fox"
@@ -50,7 +52,7 @@ def save_pipeline(job: Job) -> tuple[Path, int]:
     """The seeded pipeline's diffusers folder, which both sides read, and PyTorch's number of threads."""
     import torch
 
-    from stretto.cli import pipelines, seeded
+    from stretto.loading import pipelines, seeded
 
     def save(folder: Path) -> dict[str, Any]:
         pipelines.quiet_libraries()
@@ -92,7 +94,8 @@ def load_stretto(folder: Path, options: Namespace, precision: str) -> Draw:
     import torch
 
     import stretto
-    from stretto.cli import pipelines
+    from stretto.generation.generator import draw
+    from stretto.loading import pipelines
 
     torch.set_num_threads(options.threads)
     pipe = pipelines.load(str(folder))
@@ -106,7 +109,7 @@ def load_stretto(folder: Path, options: Namespace, precision: str) -> Draw:
             return given[-1]
 
         settings = {"width": options.size, "height": options.size, "num_inference_steps": options.steps}
-        return pipelines.draw(
+        return draw(
             pipe, 0, prompt=PROMPT, guidance_scale=GUIDANCE, callback_on_step_end=on_step_end, **settings
         )[0]
 

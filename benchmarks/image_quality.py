@@ -14,8 +14,8 @@ from diffusers import DDIMPipeline
 from PIL import Image
 
 import stretto
-from stretto.cli import seeded
-from stretto.cli.bench.rows import PRECISIONS
+from stretto.bench.rows import PRECISIONS
+from stretto.loading import seeded
 
 
 def load(model: str, size: int, steps: int) -> tuple[Any, Callable[[], np.ndarray]]:

@@ -21,12 +21,12 @@ import transformers
 from torch import nn
 
 import stretto
-from stretto.cli import seeded
-from stretto.cli.architectures import architecture
-from stretto.cli.bench import workload
-from stretto.cli.bench.presets import PRESETS
-from stretto.cli.bench.rows import PRECISIONS
-from stretto.cli.bench.turns import timed
+from stretto.bench import workload
+from stretto.bench.presets import PRESETS
+from stretto.bench.rows import PRECISIONS
+from stretto.bench.turns import timed
+from stretto.loading import seeded
+from stretto.loading.architectures import architecture
 
 RANKS = (8, 32, 128)
 NAMES = ["style", "subject", "detail"]

@@ -13,9 +13,9 @@ from functools import partial
 import torch
 
 import stretto
-from stretto.cli.bench import turns, workload
-from stretto.cli.bench.inputs import relative_error
-from stretto.cli.bench.presets import PRESETS
+from stretto.bench import turns, workload
+from stretto.bench.inputs import relative_error
+from stretto.bench.presets import PRESETS
 
 
 def kernel_seconds(report: stretto.Report) -> float:

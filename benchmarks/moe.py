@@ -24,7 +24,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import stretto.ep
 from stretto import _core
-from stretto.cli.bench import memory
+from stretto.bench import memory
 
 WORDS = 8192
 

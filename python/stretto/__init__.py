@@ -2,6 +2,9 @@
 
 from importlib import import_module
 
+from stretto import migration
+from stretto.base import providers
+
 TYPE_CHECKING = False  # importing typing would take longer than all the rest
 if TYPE_CHECKING:
     from typing import Any
@@ -9,9 +12,10 @@ if TYPE_CHECKING:
     from stretto import attention, ep, ops, platforms
     from stretto import ray as ray  # not in __all__, where it would hide Ray itself
     from stretto.api import compile, explain, release, restore
-    from stretto.errors import FallbackError
+    from stretto.base.errors import FallbackError
+    from stretto.base.pickling import unpickle
+    from stretto.base.report import Report
     from stretto.profiling import profile
-    from stretto.report import Report
 
     __version__: str
     current_platform: platforms.Platform
@@ -30,6 +34,7 @@ __all__ = [
     "profile",
     "release",
     "restore",
+    "unpickle",
 ]
 
 # Loaded on first use, because importing torch takes seconds.
@@ -38,15 +43,31 @@ _HOMES = {
     "explain": "api",
     "release": "api",
     "restore": "api",
-    "Report": "report",
-    "FallbackError": "errors",
+    "Report": "base.report",
+    "FallbackError": "base.errors",
+    "unpickle": "base.pickling",
     "profile": "profiling",
 }
+
+providers.HOMES |= {
+    "choice of an attention backend": "stretto.attention.registry:select",
+    # The kinds of object in a pickle. Their names are stored, and must not change.
+    "forward": "stretto.capture.wrapper:CompiledForward",
+    "options": "stretto.capture.replay.options:Options",
+    "statistics": "stretto.base.stats:Stats",
+    "attention config": "stretto.attention.config:AttentionConfig",
+    "attention choice": "stretto.attention.override.choice:Choice",
+    "attention settings": "stretto.attention.override.call_state:Settings",
+    "attention override": "stretto.attention.override.override:AttentionOverride",
+    "pipeline listener": "stretto.integrations.pipelines:_Listener",
+    "compiler of new modules": "stretto.api:_NewModuleCompiler",
+}
+migration.install()
 
 
 def __getattr__(name: str) -> "Any":
     if name == "__version__":
-        return import_module("importlib.metadata").version("stretto")
+        return import_module("stretto.base.version").version()
     if name == "current_platform":
         return import_module("stretto.platforms.selection").current().platform
     if name in ("attention", "ep", "ops", "platforms", "ray"):

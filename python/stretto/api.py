@@ -2,23 +2,24 @@
 
 import os
 import tempfile
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from stretto import _core, log
-from stretto.capture import installation, keys, spill
-from stretto.capture.ledger import Ledger
-from stretto.capture.options import Options
-from stretto.dynamo import ledgers as dynamo_ledgers
+from stretto import _core
+from stretto.base import log, pickling
+from stretto.base.report import Report
+from stretto.base.stats import Stats
+from stretto.capture import installation, spill
+from stretto.capture.guards import keys
+from stretto.capture.replay.options import Options
+from stretto.dynamo import reports as dynamo_reports
 from stretto.integrations import pipelines
-from stretto.report import Report
 
 if TYPE_CHECKING:
     from stretto.attention import AttentionConfig
-    from stretto.attention.steering.choice import Choice
+    from stretto.attention.override.choice import Choice
 
 Target = TypeVar("Target")
 
@@ -57,28 +58,28 @@ def compile(
     choice = None
     given = (attention, sequence_parallel, exchange, os.environ.get("STRETTO_ATTENTION_BACKEND"))
     if any(each is not None for each in given):
-        from stretto.attention.steering.choice import choose  # most calls have no need to import this
+        from stretto.attention.override.choice import choose  # most calls have no need to import this
 
         choice = choose(components, pipelines.is_pipeline(target), attention, sequence_parallel, exchange)
     for name, module in components.items():
         _install(options, choice, name, module)
     if pipelines.is_pipeline(target):
-        pipelines.listen(target, partial(_compile_newcomer, options, choice))
+        pipelines.listen(target, _NewModuleCompiler(options, choice))
     return target
 
 
 def explain(target: object) -> Report:
     """Tells what ran natively in all calls so far, what did not and why, and where the time went."""
-    if reports := dynamo_ledgers.function_reports(target):
+    if reports := dynamo_reports.function_reports(target):
         return Report.merge(reports)
-    ledgers: dict[Ledger, str] = {}
+    all_stats: dict[Stats, str] = {}
     for name, module in _components(target).items():
-        reports += dynamo_ledgers.module_reports(module, name)
+        reports += dynamo_reports.module_reports(module, name)
         if shards := getattr(module, "_stretto_shards", None):  # from stretto.ep.parallelize
-            ledgers[shards.ledger] = name
+            all_stats[shards.stats] = name
         for forward in installation.find(module):
-            ledgers.setdefault(forward.ledger, name)
-    reports += [ledger.report(name) for ledger, name in ledgers.items()]
+            all_stats.setdefault(forward.stats, name)
+    reports += [stats.report(name) for stats, name in all_stats.items()]
     if not reports:
         raise ValueError(
             "target must have been passed to stretto.compile, or have run under "
@@ -118,11 +119,25 @@ def restore(target: Target) -> Target:
 
 
 def _install(options: Options, choice: "Choice | None", name: str, module: nn.Module) -> None:
-    steering = None if choice is None else choice.guide_for(module, name)
-    installation.install(module, replace(options, steering=steering), name)
+    override = None if choice is None else choice.override_for(module, name)
+    installation.install(module, replace(options, override=override), name)
+
+
+@dataclass(frozen=True)
+class _NewModuleCompiler(pickling.ByFields):
+    """For the modules that are later assigned to a pipeline."""
+
+    KIND = "compiler of new modules"
+
+    options: Options
+    choice: "Choice | None"
+
+    def __call__(self, name: str, module: nn.Module) -> None:
+        _compile_newcomer(self.options, self.choice, name, module)
 
 
 def _compile_newcomer(options: Options, choice: "Choice | None", name: str, module: nn.Module) -> None:
+    """Pickles of version 1 name this function."""
     if not any(wrapper.module is module for wrapper in installation.find(module)):
         _install(options, choice, name, module)
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
+from stretto.base.stats import Stats
 from stretto.capture.functions import CompiledFunction, Declined, is_plain_inference
-from stretto.capture.ledger import Ledger
-from stretto.capture.options import PRECISIONS, Options
+from stretto.capture.replay.options import PRECISIONS, Options
 
 __all__ = ["convolution", "geglu", "group_norm", "layer_norm", "linear", "matmul", "quantized_linear"]
 
@@ -133,7 +133,7 @@ def _operator(parameters: str) -> Callable[[Callable[..., Tensor]], Callable[...
         names = names[:-1] if has_precision else names
         weights = [i for i, each in enumerate(names) if each in ("weight", "bias")]
         function = CompiledFunction(definition, names, weights, _MAX_PLANS)
-        ledger = Ledger(f"stretto.ops.{name}")
+        stats = Stats(f"stretto.ops.{name}")
 
         @torch._disable_dynamo  # or it would trace this where a compiled function runs eagerly
         def kernel(*args: Any) -> Tensor:
@@ -141,7 +141,7 @@ def _operator(parameters: str) -> Callable[[Callable[..., Tensor]], Callable[...
             options = _OPTIONS.get(precision) or Options(precision=precision)
             if is_plain_inference(args):
                 try:
-                    return function.replay(args, options, ledger)
+                    return function.replay(args, options, stats)
                 except Declined:
                     pass
             return definition(*args)

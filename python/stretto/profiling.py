@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from stretto.capture import tracing
-from stretto.capture.ledger import Work, common_path, join_scopes
-from stretto.files import replacing
+from stretto.base import tracing
+from stretto.base.files import replacing
+from stretto.base.stats import Work, common_path, join_scopes
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 32  # of module paths

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from stretto.errors import PlatformError
+from stretto.base.errors import PlatformError
 from stretto.platforms import DeviceManager, builtin, selection
 
 __all__ = ["register"]

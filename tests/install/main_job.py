@@ -8,7 +8,7 @@ import torch
 
 import stretto
 from stretto import _core
-from stretto.cli import seeded
+from stretto.loading import seeded
 
 assert Path(stretto.__file__).is_relative_to(sys.prefix), stretto.__file__
 pipe = seeded.build_pipeline("tiny")

@@ -14,11 +14,12 @@ pytestmark = pytest.mark.slow
 TESTS = [
     "test_api.py",
     "test_ops.py",
+    "base",
     "capture",
     "dynamo",
     "integrations",
-    "attention/test_for_transformers.py",
-    "attention/steering/test_pipelines.py",
+    "attention/for_transformers/test_interface.py",
+    "attention/override/test_pipelines.py",
     "ep/moe/test_parallelize.py",
 ]
 

@@ -9,9 +9,9 @@ import torch
 
 import cuda_stand_in
 from ep_reference import AWKWARD, Case, check_low_latency, check_throughput, inputs_of
-from stretto.cuda import self_check
 from stretto.ep import Buffer, RankError, group
 from stretto.ep.collectives import link, peers
+from stretto.runtime.cuda import self_check
 
 
 @contextmanager

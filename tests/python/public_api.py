@@ -19,10 +19,11 @@ from xml.etree import ElementTree
 
 import torch
 
-from stretto import attention, cli, platforms, report, topology
+from stretto import attention, cli, platforms, topology
 from stretto.attention import registry
+from stretto.base import report
 from stretto.cli.arguments import Parser
-from stretto.cli.bench.command import SUBJECTS
+from stretto.cli.bench.models import SUBJECTS
 from stretto.platforms import builtin, plugins
 
 ROOT = Path(__file__).parents[2]
@@ -48,13 +49,14 @@ RESULTS = (report.Report, report.Operation, report.Fallback, topology.Topology, 
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__iter__")
 # The module and the constant that give each one's version.
 FORMATS = {
-    "stretto.jsonl": ("cli.batch.folder", "_VERSION"),
-    "stretto bench --json": ("cli.bench.summary", "VERSION"),
-    "stretto bench attention --json": ("cli.bench.attention.command", "VERSION"),
-    "stretto bench ep --json": ("cli.bench.ep.command", "VERSION"),
-    "stretto bench products --json": ("cli.bench.products.schedule", "VERSION"),
-    "stretto bench cpu --json": ("cli.bench.cpu.summary", "VERSION"),
-    "stretto bench --cache": ("cli.bench.cache", "VERSION"),
+    "stretto.jsonl": ("generation.batch.folder", "_VERSION"),
+    "stretto bench --json": ("bench.summary", "VERSION"),
+    "stretto bench attention --json": ("bench.attention.sections", "VERSION"),
+    "stretto bench ep --json": ("bench.ep.schedule", "VERSION"),
+    "stretto bench products --json": ("bench.products.schedule", "VERSION"),
+    "stretto bench cpu --json": ("bench.cpu.summary", "VERSION"),
+    "stretto bench --cache": ("bench.cache", "VERSION"),
+    "pickle": ("base.pickling", "VERSION"),
     "stretto doctor --json": ("platforms.diagnosis", "_FORMAT"),
     "stretto.profile": ("profiling", "FORMAT_VERSION"),
 }

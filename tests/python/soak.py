@@ -25,9 +25,10 @@ import families
 import loras
 import stretto
 from stretto import _core
-from stretto.capture import cache, frames
-from stretto.capture.fakes import Fake
-from stretto.capture.recording import Recording
+from stretto.capture import cache
+from stretto.capture.replay.recording import Recording
+from stretto.capture.trace import frames
+from stretto.capture.trace.fakes import Fake
 from stretto.capture.wrapper import CompiledForward
 from support import assert_thread_is_clean, relative_error
 from twins import TOLERANCE

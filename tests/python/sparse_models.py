@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stretto.cli import seeded
+from stretto.loading import seeded
 
 
 def tile_coordinates(grid, tile):

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import stretto
-from stretto.capture import frames, installation
-from stretto.capture.options import Options
+from stretto.capture import installation
+from stretto.capture.replay.options import Options
+from stretto.capture.trace import frames
 
 
 class Function(nn.Module):
@@ -79,7 +80,7 @@ def assert_thread_is_clean(grad=True):
     assert torch.is_grad_enabled() is grad and not torch.is_inference_mode_enabled()
     assert torch.is_autocast_cache_enabled()
     assert (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()) == (0, 0)
-    assert not (frames.passing_through() or frames.in_split_forward() or frames.lock._is_owned())
+    assert not (frames.passing_through() or frames.after_graph_break() or frames.lock._is_owned())
     assert (frames.recorder(), frames.step_precision()) == (None, None)
 
 

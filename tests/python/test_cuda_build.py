@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stretto.cuda import library
+from stretto.runtime.cuda import library
 
 ROOT = Path(__file__).parents[2]
 CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -4,72 +4,77 @@ import ast
 import functools
 import graphlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 
-# What each part of the package builds on. It may also use all that those do.
-PYTHON = {
-    "basics": [],
-    "platforms": ["basics"],
-    "topology": ["platforms"],
-    "ray": ["platforms"],
-    "integrations": ["basics"],
-    "compiler": ["integrations", "platforms"],
-    "attention": ["compiler"],
-    "ep": ["compiler"],
-    "dynamo": ["compiler"],
-    "ops": ["compiler"],
-    "profiling": ["compiler"],
-    "api": ["attention", "dynamo"],
-    "compat": ["api", "ops"],
-    "cli": ["api", "ep", "ops", "profiling", "ray", "topology"],
-}
-# A module or folder that is not named here is a part by itself.
-MEMBERS = {
-    "basics": ["__init__", "calls", "devices", "errors", "files", "locks", "log", "report"],
-    "compiler": ["capture", "cuda", "runners"],
-    "cli": ["__main__"],
-}
-# `Platform.get_attention_backend_cls` imports the backends when it is called.
-UPWARD = ("stretto.platforms.interface", "stretto.attention.registry")
+# From the bottom up. A part may import those on earlier lines, and no others.
+LAYERS = [
+    ["_core", "_cuda"],
+    ["base"],
+    ["integrations", "migration", "platforms"],
+    ["runtime", "topology", "ray"],
+    ["capture"],
+    ["attention", "dynamo", "ep", "ops", "profiling"],
+    ["api"],
+    ["compat", "loading", "self_test"],
+    ["generation"],
+    ["bench"],
+    ["cli"],
+    ["__init__", "__main__"],
+]
 
 
 def _below(part, table):
     return {part}.union(*(_below(each, table) for each in table.get(part, ())))
 
 
-def _imported_names(node):
-    """At run time, also inside functions."""
-    if isinstance(node, ast.Import):
-        yield from (each.name for each in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        assert node.level == 0, f"the import of {node.module} must be absolute"
-        yield from (f"{node.module}.{each.name}" for each in node.names)
-    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
-        yield from _imported_names(child)
+@functools.cache
+def _sources():
+    """By their paths in the package, such as ("capture", "wrapper")."""
+    package = ROOT / "python/stretto"
+    return {
+        path.relative_to(package).with_suffix("").parts: ast.parse(path.read_text(encoding="utf-8"))
+        for path in package.rglob("*.py*")
+        if path.suffix in (".py", ".pyi")
+    }
+
+
+def _imported_names(tree):
+    """Also inside functions, and for types alone."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"the import of {node.module} must be absolute"
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+
+
+def _file_of(name):
+    parts = tuple(name.split(".")[1:])
+    tried = (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
+    return next(each for each in tried if each in _sources())
 
 
 @functools.cache
 def _imports():
-    files = {
-        ".".join(path.relative_to(ROOT / "python").with_suffix("").parts).removesuffix(".__init__"): path
-        for path in (ROOT / "python/stretto").rglob("*.py")
+    return {
+        file: {_file_of(name) for name in _imported_names(tree) if name.partition(".")[0] == "stretto"}
+        for file, tree in _sources().items()
     }
+
+
+def _siblings():
+    """Which files and folders import which others of the same folder, at every depth."""
     graph = {}
-    for module, path in files.items():
-        names = _imported_names(ast.parse(path.read_text(encoding="utf-8")))
-        used = {name if name in files else name.rpartition(".")[0] for name in names}
-        graph[module] = {each for each in used & files.keys() if (module, each) != UPWARD}
+    for file, others in _imports().items():
+        for other in others - {file}:
+            depth = next(i for i, (a, b) in enumerate(zip(file, other, strict=False), 1) if a != b)
+            graph.setdefault(file[:depth], set()).add(other[:depth])
     return graph
-
-
-def _part_of(module):
-    name = f"{module}.__init__".split(".")[1]
-    return next((part for part, members in MEMBERS.items() if name in members), name)
 
 
 @functools.cache
@@ -108,23 +113,39 @@ def _strays(files, folders):
     )
 
 
-@pytest.mark.parametrize("graph", [_imports, _includes, _documented_folders, PYTHON.copy])
+@pytest.mark.parametrize("graph", [_imports, _siblings, _includes, _documented_folders])
 def test_nothing_depends_on_itself(graph):
     assert list(graphlib.TopologicalSorter(graph()).static_order())
 
 
 def test_every_part_has_a_place():
-    assert set(map(_part_of, _imports())) == set(PYTHON)
+    assert {file[0] for file in _imports()} == {part for layer in LAYERS for part in layer}
     assert {name.partition("/")[0] for name in _includes()} == set(_documented_folders())
 
 
 def test_python_modules_import_only_what_lies_below_them():
+    height = {part: index for index, layer in enumerate(LAYERS) for part in layer}
     assert [
-        f"{module} imports {other}"
-        for module, others in _imports().items()
+        f"{'/'.join(file)} imports {'/'.join(other)}"
+        for file, others in _imports().items()
         for other in others
-        if _part_of(other) not in _below(_part_of(module), PYTHON)
+        if other[0] != file[0] and height[other[0]] >= height[file[0]]
     ] == []
+
+
+def test_the_command_line_is_a_thin_shell():
+    sizes = {file: tree.body[-1].end_lineno for file, tree in _sources().items()}
+    assert sum(size for file, size in sizes.items() if file[0] == "cli") < sum(sizes.values()) / 10
+    parsers = [file for file, tree in _sources().items() if "argparse" in str(list(_imported_names(tree)))]
+    assert {file[0] for file in parsers} == {"cli"}
+
+
+def test_every_package_that_is_imported_is_declared():
+    declared = re.findall(r'"([\w-]+)[^"]*"', (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    imported = {name.partition(".")[0] for tree in _sources().values() for name in _imported_names(tree)}
+    installed_as = {"PIL": "pillow"}
+    needed = {installed_as.get(name, name) for name in imported - sys.stdlib_module_names}
+    assert needed <= set(declared)
 
 
 @pytest.mark.parametrize("folder", _documented_folders())

@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import stretto
-from stretto.capture import frames, installation, tracing
+from stretto.base import tracing
+from stretto.capture import installation
+from stretto.capture.trace import frames
 from support import Block, assert_close, eager, reasons, recordings
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:.*use of fork")]
@@ -112,7 +114,7 @@ def test_a_fork_while_another_thread_holds_the_locks(tmp_path):
     taken, forked = threading.Event(), threading.Event()
 
     def hold():
-        with wrapper.ledger._lock, wrapper._caches._lock, tracing._lock:
+        with wrapper.stats._lock, wrapper._caches._lock, tracing._lock:
             taken.set()
             forked.wait()
 

@@ -12,7 +12,7 @@ from torch import nn
 import families
 import stretto
 from stretto import profiling
-from stretto.capture import tracing
+from stretto.base import tracing
 from support import Block, Function
 
 pytestmark = pytest.mark.usefixtures("no_grad")

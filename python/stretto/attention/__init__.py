@@ -3,15 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 from stretto._core import CacheFullError
-from stretto.attention.backend import Attention, AttentionBackend
+from stretto.attention.common.backend import Attention, AttentionBackend
+from stretto.attention.common.merging import merge
 from stretto.attention.config import AttentionConfig
 from stretto.attention.for_transformers import register
 from stretto.attention.functional import scaled_dot_product_attention
-from stretto.attention.gates import load_gates
-from stretto.attention.merging import merge
-from stretto.attention.paged_cache import PagedCache
+from stretto.attention.paged.paged_cache import PagedCache
 from stretto.attention.parallel.functions import ring_attention, ulysses_attention
 from stretto.attention.registry import add_backend, get_backend
+from stretto.attention.sparse.gates import load_gates
 
 if TYPE_CHECKING:
     from stretto.attention.for_transformers.cache import TransformersCache as TransformersCache

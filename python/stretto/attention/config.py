@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stretto.attention import checks
+from stretto.attention.common import checks
+from stretto.base import pickling
 
 _MAX_NESTING = 8  # windows have 2
 
@@ -50,6 +51,10 @@ class AttentionConfig:
             dense_layers=checks.whole_number("dense_layers", dense_layers, 0),
             _layers=tuple(tuple((name, _frozen(name, value)) for name, value in each) for each in merged),
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {name: getattr(self, name) for name in ("backend", "dense_steps", "dense_layers")}
+        return pickling.reduce("attention config", **fields, layers=[dict(each) for each in self._layers])
 
     def __repr__(self) -> str:
         layers = [dict(each) for each in self._layers]

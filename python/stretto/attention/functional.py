@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stretto.attention import checks, dense, modes, registry
-from stretto.attention.flash import attend_directly
-from stretto.attention.native import NativeAttention
+from stretto.attention import registry
+from stretto.attention.common import checks, dense, modes
+from stretto.attention.dense.flash import attend_directly
+from stretto.attention.dense.native import NativeAttention
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _native = NativeAttention()

@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from stretto.attention.backend import FEATURE_OF, Attention, AttentionBackend
-from stretto.attention.block import BlockAttention
-from stretto.attention.flash import FlashAttention
-from stretto.attention.native import NativeAttention
-from stretto.attention.sage import SageAttention
-from stretto.attention.sliding_tile import SlidingTileAttention
-from stretto.attention.vendors import GpuFlashAttention, GpuSageAttention
-from stretto.attention.video_sparse import VideoSparseAttention
-from stretto.log import logger
+from stretto.attention.common.backend import FEATURE_OF, Attention, AttentionBackend
+from stretto.attention.dense.flash import FlashAttention
+from stretto.attention.dense.native import NativeAttention
+from stretto.attention.dense.sage import SageAttention
+from stretto.attention.dense.vendors import GpuFlashAttention, GpuSageAttention
+from stretto.attention.paged.block import BlockAttention
+from stretto.attention.sparse.sliding_tile import SlidingTileAttention
+from stretto.attention.sparse.video_sparse import VideoSparseAttention
+from stretto.base.log import logger
 from stretto.platforms import Platform, builtin, plugins, selection
 
 VARIABLE = "STRETTO_ATTENTION_BACKEND"

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stretto.capture.edits import Edits
-from stretto.capture.environment import Footprint
-from stretto.capture.fakes import unmask
-from stretto.capture.importer import Importer
-from stretto.capture.ledger import join_scopes
-from stretto.capture.observer import CHANGES_STATE, Observer
-from stretto.capture.outputs import Outputs
-from stretto.capture.recorder import Recorder
-from stretto.capture.recording import Recording
-from stretto.capture.signals import Split, describe_error
-from stretto.capture.snapshot import Snapshot
-from stretto.capture.strengths import Strengths
+from stretto.base.log import logger
+from stretto.base.stats import join_scopes
+from stretto.capture.guards.environment import Footprint
+from stretto.capture.guards.scales import Scales
+from stretto.capture.guards.snapshot import Snapshot
+from stretto.capture.replay.edits import Edits
+from stretto.capture.replay.outputs import Outputs
+from stretto.capture.replay.recording import Recording
+from stretto.capture.signals import GraphBreak, describe_error
+from stretto.capture.trace.fakes import unmask
+from stretto.capture.trace.importer import Importer
+from stretto.capture.trace.observer import CHANGES_STATE, Observer
+from stretto.capture.trace.recorder import Recorder
 from stretto.integrations import diffusers, transformers
-from stretto.log import logger
 
 
 class Refusal(NamedTuple):
@@ -41,13 +41,13 @@ def record(
     arguments: Snapshot,
     scope: str,
     name: str,
-    strengths: Strengths | None = None,
+    scales: Scales | None = None,
 ) -> Attempt:
-    """A replay takes the leaves of `state`, `arguments` and `strengths`, then the objects of `arguments`."""
-    strengths = strengths or Strengths()
+    """A replay takes the leaves of `state`, `arguments` and `scales`, then the objects of `arguments`."""
+    scales = scales or Scales()
     importer = Importer(
-        state.leaves + arguments.leaves + strengths.leaves,
-        [*state.leaf_names, *arguments.leaf_names, *["a strength"] * len(strengths.leaves)],
+        state.leaves + arguments.leaves + scales.leaves,
+        [*state.leaf_names, *arguments.leaf_names, *["a scale"] * len(scales.leaves)],
         len(state.leaves),
     )
     recorder = Recorder(
@@ -64,11 +64,11 @@ def record(
             return Recording(importer.g, outputs, name, importer.draws > 0)
 
         try:
-            with strengths.standing_in(writes):
+            with scales.standing_in(writes):
                 outcome = _trace(run, describe, recorder, observer, name)
         finally:
             changes: list[tuple[str, object]] = [
-                (CHANGES_STATE, state.undo_changes(writes) or strengths.changed)
+                (CHANGES_STATE, state.undo_changes(writes) or scales.changed)
             ]
             edits.undo()
             changes.append(("it changes its arguments", arguments.undo_changes(writes)))
@@ -97,15 +97,15 @@ def _trace(
         with recorder.active(), observer.active():
             result = run()
         outcome = describe(result)
-    except Split as split:
-        outcome = Refusal(str(split))
+    except GraphBreak as graph_break:
+        outcome = Refusal(str(graph_break))
     except MemoryError:
         raise  # which says nothing of the module, so must not be remembered as a refusal
     except Exception as error:
         logger.debug("recording %s raised %s", name, describe_error(error))
         outcome = Refusal(f"recording raised {describe_error(error)}", raised=True)
-    if recorder.split:
-        outcome = Refusal(recorder.split)
+    if recorder.graph_break:
+        outcome = Refusal(recorder.graph_break)
     elif recorder.failure:
         outcome = Refusal(f"while recording, {recorder.failure}", raised=True)
     return outcome

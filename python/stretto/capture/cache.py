@@ -7,22 +7,23 @@ from typing import Any, NamedTuple
 import torch
 
 from stretto import _core
-from stretto.capture import frames, keys
-from stretto.capture.aliases import Geometry
+from stretto.base.lru import LRU
 from stretto.capture.attempt import Attempt, Refusal
-from stretto.capture.environment import Environment, Footprint
-from stretto.capture.lru import LRU
-from stretto.capture.recording import Recording
-from stretto.capture.snapshot import Snapshot
-from stretto.capture.strengths import Question, Strengths
+from stretto.capture.guards import keys
+from stretto.capture.guards.environment import Environment, Footprint
+from stretto.capture.guards.scales import Question, Scales
+from stretto.capture.guards.snapshot import Snapshot
+from stretto.capture.lowering.aliases import Geometry
+from stretto.capture.replay.recording import Recording
+from stretto.capture.trace import frames
 
 MAX_RECORDINGS = 32
 # A counter or a varying float would cost a recording on every call. After this many for the same tensors, new
 # Python values have to come back a few times before they are recorded.
 MAX_VARIANTS = 8
 REPEATS = 3
-# Each LoRA that is loaded or chosen gives a module another makeup, and most never come back.
-MAX_MAKEUPS = 4
+# Each LoRA that is loaded or chosen gives a module another module signature, and most never come back.
+MAX_SIGNATURES = 4
 SAMPLED_BYTES = 512
 
 
@@ -38,7 +39,7 @@ class Moment(NamedTuple):
 
     state: Snapshot
     arguments: Snapshot
-    strengths: Strengths
+    scales: Scales
 
     def answer(self, conditions: Conditions) -> Hashable:
         questions, footprint = conditions
@@ -49,7 +50,7 @@ class Moment(NamedTuple):
         return (
             conditions,
             environment.values(),
-            tuple(question.answer(self.strengths.values) for question in questions),
+            tuple(question.answer(self.scales.values) for question in questions),
             tuple(getattr(leaf, "requires_grad", None) for leaf in leaves),
         )
 
@@ -62,7 +63,7 @@ class Moment(NamedTuple):
 
 
 class Cache:
-    """For one makeup: a set of layers and adapters, with weights of given shapes and types."""
+    """For one module signature: a set of layers and adapters, with weights of given shapes and types."""
 
     def __init__(self) -> None:
         self.outcomes: LRU[Recording | Refusal] = LRU(MAX_RECORDINGS)
@@ -83,8 +84,8 @@ class Cache:
         return None
 
     def store(self, key: Hashable, moment: Moment, attempt: Attempt) -> None:
-        """The moment's strengths have just been through the attempt."""
-        conditions = Conditions(tuple(moment.strengths.questions), attempt.footprint)
+        """The moment's scales have just been through the attempt."""
+        conditions = Conditions(tuple(moment.scales.questions), attempt.footprint)
         others = [each for each in self._conditions.get(key) or () if each != conditions]
         self._conditions.put(key, [conditions, *others][:MAX_RECORDINGS])
         self.outcomes.put((key, moment.answer(conditions)), attempt.outcome)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from stretto.capture import boundaries, frames
+from stretto.capture.guards import boundaries
+from stretto.capture.trace import frames
 
 
 class Entry(boundaries.Entry):

@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 
-from stretto.capture import frames, interrupts, keys
+from stretto.base import interrupts
+from stretto.base.log import logger
+from stretto.base.lru import LRU
+from stretto.base.stats import Stats, Work
 from stretto.capture.attempt import Refusal, record
 from stretto.capture.cache import Cache
-from stretto.capture.flops import FlopMeter
-from stretto.capture.ledger import Ledger, Work
-from stretto.capture.lru import LRU
-from stretto.capture.options import Options
-from stretto.capture.recording import Recording
+from stretto.capture.guards import keys
+from stretto.capture.guards.snapshot import Snapshot
+from stretto.capture.replay.options import Options
+from stretto.capture.replay.recording import Recording
 from stretto.capture.signals import ReplayFailed
-from stretto.capture.snapshot import Snapshot
-from stretto.log import logger
+from stretto.capture.trace import frames
+from stretto.capture.trace.flops import FlopMeter
 
 _UNSTABLE = "its Python numbers keep changing; pass those that vary as tensors"
 
@@ -52,15 +54,15 @@ class CompiledFunction:
         self._flops: LRU[float] = LRU(capacity)
         self._admit = Cache().admit
 
-    def replay(self, args: Sequence[Any], options: Options, ledger: Ledger) -> Any:
+    def replay(self, args: Sequence[Any], options: Options, stats: Stats) -> Any:
         """Runs the call from a recording, or raises `Declined`. The caller has ruled out gradients."""
-        return interrupts.held(self._replay, args, options, ledger)
+        return interrupts.held(self._replay, args, options, stats)
 
-    def run_in_pytorch(self, run: Callable[[], Any], args: Sequence[Any], why: Work, ledger: Ledger) -> Any:
-        """Calls `run`, and enters its time and arithmetic in the ledger."""
-        return interrupts.held(self._run_in_pytorch, run, args, why, ledger)
+    def run_in_pytorch(self, run: Callable[[], Any], args: Sequence[Any], why: Work, stats: Stats) -> Any:
+        """Calls `run`, and enters its time and arithmetic in the stats."""
+        return interrupts.held(self._run_in_pytorch, run, args, why, stats)
 
-    def _replay(self, args: Sequence[Any], options: Options, ledger: Ledger) -> Any:
+    def _replay(self, args: Sequence[Any], options: Options, stats: Stats) -> Any:
         if observer := frames.find_obstacle():
             raise Declined(f"it was called under {observer}")
         first: dict[int, int] = {}  # the first position of each tensor, by id
@@ -73,20 +75,20 @@ class CompiledFunction:
         with frames.accounted_apart():
             outcome = self._outcomes.get(key)
             if outcome is None:
-                outcome = frames.exclusively(self._record, key, args, list(first.values()), ledger)
+                outcome = frames.exclusively(self._record, key, args, list(first.values()), stats)
             if isinstance(outcome, Refusal):
                 raise Declined(outcome.reason)
             try:
-                return outcome.replay(leaves, options, ledger, None)
+                return outcome.replay(leaves, options, stats, None)
             except ReplayFailed as failure:
                 raise Declined(str(failure)) from None
 
-    def _run_in_pytorch(self, run: Callable[[], Any], args: Sequence[Any], why: Work, ledger: Ledger) -> Any:
+    def _run_in_pytorch(self, run: Callable[[], Any], args: Sequence[Any], why: Work, stats: Stats) -> Any:
         signature = (why, keys.describe_leaves(args))
         flops = self._flops.get(signature)
         meter = FlopMeter()
         if flops is None:
-            logger.info("%s of %s runs in PyTorch: %s", why.name, ledger.component, why.refusal)
+            logger.info("%s of %s runs in PyTorch: %s", why.name, stats.component, why.refusal)
         start = time.perf_counter()
         with frames.accounted_apart(), frames.entered(passes_through=True):  # noqa: SIM117
             with meter if flops is None else nullcontext():
@@ -94,13 +96,13 @@ class CompiledFunction:
         if flops is None:
             flops = meter.flops
             self._flops.put(signature, flops)
-        ledger.add_call(
+        stats.add_call(
             [why._replace(flops=flops, executed_flops=flops)], [time.perf_counter() - start], start
         )
         return result
 
     def _record(
-        self, key: tuple[Hashable, Hashable], args: Sequence[Any], tensors: Sequence[int], ledger: Ledger
+        self, key: tuple[Hashable, Hashable], args: Sequence[Any], tensors: Sequence[int], stats: Stats
     ) -> Recording | Refusal:
         if outcome := self._outcomes.get(key):  # another thread has just made it
             return outcome
@@ -112,8 +114,8 @@ class CompiledFunction:
         arguments = Snapshot((self._names[i], args[i]) for i in tensors if i not in self._weights)
         start = time.perf_counter()
         with frames.entered(passes_through=True):
-            outcome, _ = record(lambda: self._function(*args), state, arguments, "", ledger.component)
-        ledger.add_compilation(time.perf_counter() - start, recordings=int(isinstance(outcome, Recording)))
+            outcome, _ = record(lambda: self._function(*args), state, arguments, "", stats.component)
+        stats.add_compilation(time.perf_counter() - start, recordings=int(isinstance(outcome, Recording)))
         if isinstance(outcome, Recording) or outcome.lasts:
             self._outcomes.put(key, outcome)
         return outcome

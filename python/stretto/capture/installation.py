@@ -2,11 +2,11 @@
 
 from torch import nn
 
+from stretto.base.stats import Stats
 from stretto.capture import entry
-from stretto.capture.frames import lock
-from stretto.capture.ledger import Ledger
-from stretto.capture.options import Options
 from stretto.capture.placement import Recipe, place_of_forward, wrap, wrap_members
+from stretto.capture.replay.options import Options
+from stretto.capture.trace.frames import lock
 from stretto.capture.wrapper import CompiledForward, all_wrappers
 
 
@@ -15,9 +15,9 @@ def install(module: nn.Module, options: Options, name: str = "") -> None:
         present = find(module)
         for wrapper in present:
             wrapper.update(options)
-        new = (Ledger(name or type(module).__name__), "")
-        ledger, scope = next(((w.ledger, w.scope) for w in present if w.module is module), new)
-        recipe = Recipe(CompiledForward, options, ledger, scope)
+        new = (Stats(name or type(module).__name__), "")
+        stats, scope = next(((w.stats, w.scope) for w in present if w.module is module), new)
+        recipe = Recipe(CompiledForward, options, stats, scope)
         wrap(module, recipe)
         wrap_members(module, recipe)
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from stretto.capture import boundaries, entry
-from stretto.capture.boundaries import Wrapper
-from stretto.capture.frames import lock
-from stretto.capture.ledger import Ledger, join_scopes
-from stretto.capture.options import Options
+from stretto.base.stats import Stats, join_scopes
+from stretto.capture import entry
+from stretto.capture.guards import boundaries
+from stretto.capture.guards.boundaries import Wrapper
+from stretto.capture.replay.options import Options
+from stretto.capture.trace.frames import lock
 from stretto.integrations import hooks
 
 # Callers of these methods reach a module's children without passing through its `forward`.
@@ -22,14 +23,14 @@ _OTHER_ENTRIES = ("encode", "decode", "generate")
 class Recipe(NamedTuple):
     """How to wrap one module."""
 
-    make: Callable[[nn.Module, Any, Options, Ledger, str], Wrapper]
+    make: Callable[[nn.Module, Any, Options, Stats, str], Wrapper]
     options: Options
-    ledger: Ledger
+    stats: Stats
     scope: str
 
     @classmethod
     def of(cls, wrapper: Any) -> "Recipe":
-        return cls(type(wrapper), wrapper.options, wrapper.ledger, wrapper.scope)
+        return cls(type(wrapper), wrapper.options, wrapper.stats, wrapper.scope)
 
     def below(self, path: str) -> "Recipe":
         return self._replace(scope=join_scopes(self.scope, path))
@@ -58,7 +59,7 @@ def wrap(module: nn.Module, recipe: Recipe) -> None:
         if not isinstance(forward, Wrapper):
             forward = holder[key] = recipe.make(module, forward, *recipe[1:])
         elif forward.options is None:
-            forward.options, forward.ledger = recipe.options, recipe.ledger
+            forward.options, forward.stats = recipe.options, recipe.stats
         if forward.module is module:
             entry.install(module, forward)
         if _exposes_children(module):
@@ -67,13 +68,13 @@ def wrap(module: nn.Module, recipe: Recipe) -> None:
 
 
 def wrap_members(module: nn.Module, recipe: Recipe) -> None:
-    """Makes sure that the steering of the options sees the calls that it needs to."""
-    steering = recipe.options.steering
-    for path, member in steering.members(module) if steering else ():
+    """Makes sure that the override of the options sees the calls that it needs to."""
+    override = recipe.options.override
+    for path, member in override.members(module) if override else ():
         if (forward := wrapper_of(member)) is None:
             wrap(member, recipe.below(path))
-        elif forward.options.steering is not steering:
-            forward.options = replace(forward.options, steering=steering)
+        elif forward.options.override is not override:
+            forward.options = replace(forward.options, override=override)
 
 
 def wrap_descendants(module: nn.Module, recipe: Recipe) -> None:

@@ -5,24 +5,24 @@ from typing import Any
 
 import torch
 
-from stretto.capture import frames
-from stretto.capture.builder import as_tensors
+from stretto.base.stats import Stats
 from stretto.capture.cache import MAX_RECORDINGS
 from stretto.capture.functions import CompiledFunction, Declined
-from stretto.capture.ledger import Ledger
-from stretto.capture.modes import unpatched
-from stretto.capture.options import Options
+from stretto.capture.lowering.builder import as_tensors
+from stretto.capture.replay.options import Options
+from stretto.capture.trace import frames
+from stretto.capture.trace.modes import unpatched
 
 _PRODUCTS = frozenset({torch.nn.functional.scaled_dot_product_attention, torch.bmm, torch.baddbmm})
 
 # The layers of one component share their recordings, which go when it is restored.
-_compiled: "weakref.WeakKeyDictionary[Ledger, dict[Any, CompiledFunction]]" = weakref.WeakKeyDictionary()
+_compiled: "weakref.WeakKeyDictionary[Stats, dict[Any, CompiledFunction]]" = weakref.WeakKeyDictionary()
 
 
 class Routing(frames.OwnMode):
-    def __init__(self, options: Options, ledger: Ledger) -> None:
+    def __init__(self, options: Options, stats: Stats) -> None:
         self._options = options
-        self._ledger = ledger
+        self._stats = stats
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -36,7 +36,7 @@ class Routing(frames.OwnMode):
             ):
                 try:
                     compiled = self._compile(function, len(args), tuple(kwargs))
-                    return compiled.replay(values, self._options, self._ledger)
+                    return compiled.replay(values, self._options, self._stats)
                 except Declined:
                     pass
         return function(*args, **kwargs)
@@ -45,7 +45,7 @@ class Routing(frames.OwnMode):
         def call(*values: Any) -> Any:
             return function(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
-        known, key = _compiled.setdefault(self._ledger, {}), (function, positional, keywords)
+        known, key = _compiled.setdefault(self._stats, {}), (function, positional, keywords)
         if key not in known:
             names = [*(f"argument {i}" for i in range(positional)), *keywords]
             known[key] = CompiledFunction(call, names, (), MAX_RECORDINGS)

@@ -1,7 +1,7 @@
 """The ways in which capture gives up. None reaches the user."""
 
 
-class Split(BaseException):
+class GraphBreak(BaseException):
     """This `forward` has to run in Python; its children can still be compiled. The message says why.
 
     Not an `Exception`, so that a handler in the code being recorded lets it through.

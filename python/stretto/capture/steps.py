@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from stretto.capture import frames
-from stretto.capture.builder import as_tensors
-from stretto.capture.fakes import Layout
-from stretto.capture.ledger import Work
-from stretto.capture.steering import Call
-from stretto.errors import FallbackError
+from stretto.base.errors import FallbackError
+from stretto.base.layout import Layout
+from stretto.base.stats import Work
+from stretto.capture.lowering.builder import as_tensors
+from stretto.capture.replay.override import Call
+from stretto.capture.trace import frames
 
 
 def step(
@@ -34,5 +34,5 @@ def step(
     start = time.perf_counter()
     with frames.accounted_apart(), frames.at_precision(call.precision):
         result = as_tensors(function(*tensors))
-    call.ledger.add_call([work._replace(scope=call.scope)], [time.perf_counter() - start], start)
+    call.stats.add_call([work._replace(scope=call.scope)], [time.perf_counter() - start], start)
     return result

@@ -1,4 +1,4 @@
-"""The `forward` that `stretto.compile` puts on a module. Each call is replayed, split, or left to PyTorch."""
+"""The `forward` that `stretto.compile` puts on a module. A call is replayed, or else runs in Python."""
 
 import copy
 import inspect
@@ -13,22 +13,27 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
-from stretto.capture import boundaries, entry, frames, interrupts, keys, placement, steering
+from stretto.base import interrupts, pickling
+from stretto.base.errors import FallbackError
+from stretto.base.log import logger
+from stretto.base.lru import LRU
+from stretto.base.stats import Stats, Work
+from stretto.capture import entry, placement
 from stretto.capture.attempt import Attempt, Refusal, record
-from stretto.capture.cache import MAX_MAKEUPS, MAX_RECORDINGS, Cache, Moment, sample_weights
-from stretto.capture.flops import FlopMeter
-from stretto.capture.frames import lock
-from stretto.capture.ledger import Ledger, Work
-from stretto.capture.lru import LRU
-from stretto.capture.options import Options
-from stretto.capture.recording import Recording
+from stretto.capture.cache import MAX_RECORDINGS, MAX_SIGNATURES, Cache, Moment, sample_weights
+from stretto.capture.guards import boundaries, keys
+from stretto.capture.guards.scales import Scales, mark
+from stretto.capture.guards.snapshot import Snapshot
+from stretto.capture.replay.options import Options
+from stretto.capture.replay.override import Call as OverriddenCall
+from stretto.capture.replay.override import Override
+from stretto.capture.replay.recording import Recording
 from stretto.capture.routing import Routing
 from stretto.capture.signals import ReplayFailed
-from stretto.capture.snapshot import Snapshot
-from stretto.capture.strengths import Strengths, mark
-from stretto.errors import FallbackError
+from stretto.capture.trace import frames
+from stretto.capture.trace.flops import FlopMeter
+from stretto.capture.trace.frames import lock
 from stretto.integrations import diffusers, hooks
-from stretto.log import logger
 
 _FUNCTION_ATTRIBUTES = frozenset(
     {"__name__", "__qualname__", "__annotations__", "__code__", "__self__", "__func__"}
@@ -61,23 +66,23 @@ class CompiledForward(boundaries.Wrapper):
         "_sample",
         "_state",
         "_was_called",
-        "ledger",
         "module",
         "options",
         "replaced",
         "scope",
+        "stats",
     )
 
     def __init__(
-        self, module: nn.Module, replaced: Any, options: Options | None, ledger: Ledger, scope: str
+        self, module: nn.Module, replaced: Any, options: Options | None, stats: Stats, scope: str
     ) -> None:
         """Leaves `module` untouched, since it is still empty while it is being copied or unpickled."""
         self.module = module
         self.replaced = replaced
         self.options = options  # None once restored
-        self.ledger = ledger
+        self.stats = stats
         self.scope = scope
-        self._caches: LRU[Cache] = LRU(MAX_MAKEUPS)
+        self._caches: LRU[Cache] = LRU(MAX_SIGNATURES)
         self._sample = 0  # of the weights, under freeze=True
         self._flops: LRU[float] = LRU(MAX_RECORDINGS)
         self._state: Snapshot | None = None
@@ -90,10 +95,17 @@ class CompiledForward(boundaries.Wrapper):
             entry.prepare_modules()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledForward, (self.module, self._foreign, self.options, self.ledger, self.scope)
+        return pickling.reduce(
+            "forward",
+            module=self.module,
+            replaced=self._foreign,
+            options=self.options,
+            stats=self.stats,
+            scope=self.scope,
+        )
 
     def copy_for(self, module: nn.Module) -> "CompiledForward":
-        return CompiledForward(module, self._foreign, self.options, copy.copy(self.ledger), self.scope)
+        return CompiledForward(module, self._foreign, self.options, copy.copy(self.stats), self.scope)
 
     def __get__(self, instance: object, owner: type | None = None) -> "CompiledForward":
         """Like any bound method, it stays bound to its module."""
@@ -115,8 +127,8 @@ class CompiledForward(boundaries.Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         options = self.options
-        if options is not None and options.steering is not None:
-            return self._call_steered(args, kwargs, options, options.steering)
+        if options is not None and options.override is not None:
+            return self._call_with_override(args, kwargs, options, options.override)
         if torch.compiler.is_dynamo_compiling() and self.replaced is None and type(self.module) is self._kind:
             # Dynamo can neither bind a method nor look into the class of a diffusers block.
             forward = boundaries.forward_in(self._namespaces)
@@ -159,17 +171,17 @@ class CompiledForward(boundaries.Wrapper):
             successor._caches, successor._sample = self._caches, self._sample
 
     def _recipe(self, options: Options) -> placement.Recipe:
-        return placement.Recipe(CompiledForward, options, self.ledger, self.scope)
+        return placement.Recipe(CompiledForward, options, self.stats, self.scope)
 
     def update(self, options: Options) -> None:
         """A new `compile` ends the promise of an earlier `freeze=True`, and drops what was kept."""
         if self.options is not None and self.options.freeze:
-            self._caches = LRU(MAX_MAKEUPS)
+            self._caches = LRU(MAX_SIGNATURES)
         self.options = options
 
     def retire(self) -> None:
         """From now on only calls the original, for whoever still holds this object."""
-        self.options, self._state, self._caches = None, None, LRU(MAX_MAKEUPS)
+        self.options, self._state, self._caches = None, None, LRU(MAX_SIGNATURES)
 
     def converted_weights(self) -> list[torch.Tensor]:
         """Those of which `freeze=True` has kept a copy."""
@@ -188,28 +200,30 @@ class CompiledForward(boundaries.Wrapper):
         kind = type(self.module).__name__
         return f"{self.scope} ({kind})" if self.scope else kind
 
-    @torch._disable_dynamo  # which would trace the module without its steering
-    def _call_steered(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, guide: steering.Steering
+    @torch._disable_dynamo  # which would trace the module without its override
+    def _call_with_override(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, override: Override
     ) -> Any:
-        return interrupts.held(self._steer, args, kwargs, options, guide)
+        return interrupts.held(self._run_override, args, kwargs, options, override)
 
-    def _steer(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, guide: steering.Steering
+    def _run_override(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, override: Override
     ) -> Any:
         if frames.recorder() is None:
             placement.wrap_members(self.module, self._recipe(options))  # a block may have been replaced
-        call = self._to_steer(args, kwargs, options)
-        with guide.entered(call) as call:
+        call = self._describe_call(args, kwargs, options)
+        with override.entered(call) as call:
             if frames.recorder() is not None:
-                return guide.run(call, self.__wrapped__)
+                return override.run(call, self.__wrapped__)
             if frames.passing_through():
-                return interrupts.allowed(guide.run, call, self.__wrapped__)
+                return interrupts.allowed(override.run, call, self.__wrapped__)
             return self._call(call.args, call.kwargs, options)
 
-    def _to_steer(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> steering.Call:
-        return steering.Call(
-            self.module, args, kwargs, self.ledger, self.scope, options.strict, options.precision
+    def _describe_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+    ) -> OverriddenCall:
+        return OverriddenCall(
+            self.module, args, kwargs, self.stats, self.scope, options.strict, options.precision
         )
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
@@ -222,10 +236,10 @@ class CompiledForward(boundaries.Wrapper):
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options = self.options
-        if options is None or options.steering is None:
+        if options is None or options.override is None:
             return self.__wrapped__(*args, **kwargs)
-        call = self._to_steer(args, kwargs, options)
-        return options.steering.run(call, self.__wrapped__)
+        call = self._describe_call(args, kwargs, options)
+        return options.override.run(call, self.__wrapped__)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
         if observer := frames.find_obstacle():
@@ -235,7 +249,7 @@ class CompiledForward(boundaries.Wrapper):
 
         lifted_args, lifted_kwargs = args, kwargs
         if self._foreign is None:
-            lifted_args, lifted_kwargs = diffusers.mark_strengths(
+            lifted_args, lifted_kwargs = diffusers.mark_scales(
                 self.module, *diffusers.lift_timestep(self.module, args, kwargs), mark
             )
         arguments = Snapshot(
@@ -245,7 +259,7 @@ class CompiledForward(boundaries.Wrapper):
         state, numbers = self._current_state()
         leaves = state.leaves + arguments.leaves
         # Libraries leave containers and new layers in training mode, inside models that are not.
-        if self.module.training and state.all_training and not frames.in_split_forward():
+        if self.module.training and state.all_training and not frames.after_graph_break():
             return self._run_in_python(call, _TRAINING, None)
         if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
             return self._run_in_python(call, _GRADIENTS, None)
@@ -254,12 +268,12 @@ class CompiledForward(boundaries.Wrapper):
             return self._run_in_python(call, unsupported, None)
 
         if boundary := self._find_boundary(state, arguments):
-            return self._split(call, boundary, state, options)
+            return self._break_graph(call, boundary, state, options)
         shared = tuple(map(state.index, arguments.leaves + arguments.containers))
-        steered = _describe_steering(self.module, options, state.wrappers + arguments.wrappers)
-        key = ((call.tensors, shared, keys.describe_modes(), steered), (state.key, arguments.key))
+        overridden = _describe_override(self.module, options, state.wrappers + arguments.wrappers)
+        key = ((call.tensors, shared, keys.describe_modes(), overridden), (state.key, arguments.key))
         cache = self._cache_for(state, options)
-        moment = Moment(state, arguments, Strengths(state.slots, numbers, arguments.strengths))
+        moment = Moment(state, arguments, Scales(state.slots, numbers, arguments.scales))
         outcome: Recording | Refusal | Attempt | None = cache.find(key, moment)
         if outcome is None:
             if frames.exclusively(diffusers.prepare_tables, self.module):
@@ -274,14 +288,14 @@ class CompiledForward(boundaries.Wrapper):
             self._forbid_if_strict(reason, options)
             return result
         if isinstance(outcome, Refusal):
-            return self._split(call, outcome.reason, state, options)
+            return self._break_graph(call, outcome.reason, state, options)
 
         for descendant in state.wrappers:
             descendant._state = None  # not in use, and it would keep replaced weights alive
         kept = cache.kept if options.freeze else None
         try:
-            inputs = leaves + moment.strengths.leaves + arguments.objects
-            return outcome.replay(inputs, options, self.ledger, kept)
+            inputs = leaves + moment.scales.leaves + arguments.objects
+            return outcome.replay(inputs, options, self.stats, kept)
         except ReplayFailed as failure:
             reason = str(failure)
         result = self._run_in_python(call, reason, None)  # which raises in turn, if the input is to blame
@@ -304,11 +318,11 @@ class CompiledForward(boundaries.Wrapper):
 
     def _cache_for(self, state: Snapshot, options: Options) -> Cache:
         if options.freeze and (sample := sample_weights(state.leaves)) != self._sample:
-            self._sample, self._caches = sample, LRU(MAX_MAKEUPS)
-        makeup = (state.makeup, keys.describe_leaves(state.leaves))
-        cache = self._caches.get(makeup)
+            self._sample, self._caches = sample, LRU(MAX_SIGNATURES)
+        module_signature = (state.module_signature, keys.describe_leaves(state.leaves))
+        cache = self._caches.get(module_signature)
         if cache is None:
-            self._caches.put(makeup, cache := Cache())
+            self._caches.put(module_signature, cache := Cache())
         return cache
 
     def _find_boundary(self, state: Snapshot, arguments: Snapshot) -> str | None:
@@ -324,7 +338,7 @@ class CompiledForward(boundaries.Wrapper):
         self, cache: Cache, key: tuple[Hashable, Hashable], run: Callable[[], Any], moment: Moment
     ) -> Recording | Refusal | Attempt:
         """Gives the whole attempt if that raised, since it is not yet known whether to remember it."""
-        state, arguments, strengths = moment
+        state, arguments, scales = moment
         if (known := cache.find(key, moment)) is not None:  # another thread has just made it
             return known
         if unsupported := keys.find_unsupported(state.leaves, state.leaf_names):
@@ -334,12 +348,12 @@ class CompiledForward(boundaries.Wrapper):
             return Refusal(_UNSTABLE)
         start = time.perf_counter()
         with frames.entered(passes_through=True):
-            attempt = record(run, state, arguments, self.scope, self._name, strengths)
+            attempt = record(run, state, arguments, self.scope, self._name, scales)
         outcome = attempt.outcome
         if isinstance(outcome, Recording) or (outcome.lasts and not outcome.raised):
             cache.store(key, moment, attempt)
         seconds = time.perf_counter() - start
-        self.ledger.add_compilation(seconds, recordings=int(isinstance(outcome, Recording)), scope=self.scope)
+        self.stats.add_compilation(seconds, recordings=int(isinstance(outcome, Recording)), scope=self.scope)
         if isinstance(outcome, Recording):
             logger.info("recorded %s in %.2f s", self._name, seconds)
         return attempt if isinstance(outcome, Refusal) and outcome.raised else outcome
@@ -350,7 +364,7 @@ class CompiledForward(boundaries.Wrapper):
                 f"strict=True, but the forward of {self._name} has to run in Python: {reason}"
             )
 
-    def _split(self, call: _Call, reason: str, state: Snapshot, options: Options) -> Any:
+    def _break_graph(self, call: _Call, reason: str, state: Snapshot, options: Options) -> Any:
         self._forbid_if_strict(reason, options)
         if not state.descendants_are_wrapped:  # it may call any of them, as it does by indexing a Sequential
             placement.wrap_descendants(self.module, self._recipe(options))
@@ -360,7 +374,7 @@ class CompiledForward(boundaries.Wrapper):
     def _run_in_python(self, call: _Call, reason: str, for_children: Options | None) -> Any:
         """Runs the original `forward`, with its children compiled if there are options for them."""
         attends = diffusers.has_processor(self.module)
-        routing = Routing(for_children, self.ledger) if for_children and attends else nullcontext()
+        routing = Routing(for_children, self.stats) if for_children and attends else nullcontext()
         signature = (reason, call.tensors)
         # Dynamo compiles nothing under a dispatch mode, such as the meter.
         flops = 0.0 if hasattr(self.module, "_orig_mod") else self._flops.get(signature)
@@ -386,11 +400,11 @@ class CompiledForward(boundaries.Wrapper):
 
     def _account(self, reason: str, flops: float, seconds: float, start: float) -> None:
         work = Work(type(self.module).__name__, "Python forward", self.scope, False, reason, flops, flops, 0)
-        self.ledger.add_call([work], [seconds], start)
+        self.stats.add_call([work], [seconds], start)
 
 
-def _describe_steering(module: nn.Module, options: Options, descendants: list[CompiledForward]) -> Hashable:
+def _describe_override(module: nn.Module, options: Options, descendants: list[CompiledForward]) -> Hashable:
     """A recording includes that of the descendants, which may have been compiled apart."""
-    own = options.steering
-    theirs = ((id(each.module), each.options and each.options.steering) for each in descendants)
+    own = options.override
+    theirs = ((id(each.module), each.options and each.options.override) for each in descendants)
     return own, own and own.situation(module), tuple(place for place in theirs if place[1] is not own)

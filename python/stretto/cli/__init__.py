@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 def main(argv: Sequence[str] | None = None) -> int:
     from stretto.cli import doctor, generate
+    from stretto.cli import topo as topo
     from stretto.cli.arguments import Parser, Version
-    from stretto.cli.bench import command as bench
+    from stretto.cli.bench import models as bench
     from stretto.cli.errors import BAD_USAGE, exit_status
-    from stretto.cli.topo import command as topo
 
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = Parser(prog="stretto", description="Makes PyTorch diffusion pipelines faster.")

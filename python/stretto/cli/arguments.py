@@ -5,27 +5,16 @@ import difflib
 import os
 import re
 import tempfile
-from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, HelpFormatter, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, HelpFormatter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import stretto
-from stretto.cli.errors import BAD_USAGE, printable
+from stretto.base.messages import printable
+from stretto.base.version import version
+from stretto.cli.errors import BAD_USAGE
+from stretto.generation.request import LARGEST_SIDE, SMALLEST_SIDE
 
-SMALLEST_SIDE = 64
-LARGEST_SIDE = 4096
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-VIDEO_SUFFIXES = (".mp4", ".gif", ".webp")
-SCHEDULERS = {
-    "ddim": "DDIMScheduler",
-    "dpm++": "DPMSolverMultistepScheduler",
-    "euler": "EulerDiscreteScheduler",
-    "euler-a": "EulerAncestralDiscreteScheduler",
-    "lcm": "LCMScheduler",
-    "pndm": "PNDMScheduler",
-    "unipc": "UniPCMultistepScheduler",
-}
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 
@@ -59,7 +48,7 @@ class Version(Action):
     """argparse's own would have every command look the version up."""
 
     def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
-        print(f"{parser.prog} {stretto.__version__}")
+        print(f"{parser.prog} {version()}")
         parser.exit()
 
 
@@ -181,12 +170,6 @@ def output_file(*suffixes: str) -> Callable[[str], Path]:
         return path
 
     return parse
-
-
-def input_pictures(options: Namespace) -> list[tuple[str, Path]]:
-    """Those that `stretto generate` reads, with their flags."""
-    pictures = [("--controlnet", picture) for _, picture, _ in options.controlnet]
-    return pictures + ([("--image", options.image[0])] if options.image else [])
 
 
 def output_folder(text: str) -> Path:

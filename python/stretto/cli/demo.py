@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from stretto.cli import arguments
-from stretto.cli.architectures import ARCHITECTURES, KLEIN_ENCODER_LAYERS, KLEINS
 from stretto.cli.errors import exit_status
+from stretto.loading.architectures import ARCHITECTURES, KLEIN_ENCODER_LAYERS, KLEINS
 
 PROMPT = "a red fox in the snow"
 _SEEDED = (*KLEINS, *ARCHITECTURES)
@@ -68,7 +68,7 @@ def _load(model: str) -> tuple[Any, dict[str, Any]]:
     """The pipeline as bf16, and the settings of its picture."""
     import torch
 
-    from stretto.cli import pipelines, seeded
+    from stretto.loading import pipelines, seeded
 
     settings: dict[str, Any] = {"prompt": PROMPT, "num_inference_steps": _FEW_STEPS}
     if model not in _SEEDED:
@@ -96,10 +96,10 @@ def _time_eager(pipe: Any, settings: dict[str, Any]) -> tuple[float, float | Non
     """The seconds of a step, and of the picture if it has few."""
     import torch
 
-    from stretto.cli import pipelines
+    from stretto.generation.generator import draw
 
     if settings["num_inference_steps"] == _FEW_STEPS:
-        pipelines.draw(pipe, 0, **settings, callback_on_step_end=(clock := _Clock()))
+        draw(pipe, 0, **settings, callback_on_step_end=(clock := _Clock()))
         return clock.stop()
     pipe.set_progress_bar_config(disable=True)
     clock = _Clock(most_steps=2)
@@ -115,24 +115,23 @@ def _time_eager(pipe: Any, settings: dict[str, Any]) -> tuple[float, float | Non
 def run(options: Namespace) -> None:
     import torch
 
-    import stretto
-    from stretto.cli import media, pipelines
-    from stretto.cli.bench import machine
+    from stretto import api
+    from stretto.bench import machine
+    from stretto.generation import media
+    from stretto.generation.generator import draw
 
     pipe, settings = _load(options.model)
     steps, threads = settings["num_inference_steps"], torch.get_num_threads()
-    print(
-        f"Drawing {PROMPT!r} in {steps} steps on {threads} threads with stretto.compile(pipe)...", flush=True
-    )
+    print(f"Drawing {PROMPT!r} in {steps} steps on {threads} threads with api.compile(pipe)...", flush=True)
     first_step = _FirstCall(getattr(pipe, "transformer", None) or pipe.unet)
     clock = _Clock()
-    stretto.compile(pipe)
-    frames = pipelines.draw(pipe, 0, **settings, callback_on_step_end=clock)
+    api.compile(pipe)
+    frames = draw(pipe, 0, **settings, callback_on_step_end=clock)
     step, picture = clock.stop()
     output = media.save(frames, options.output or Path("demo.png"), None, replace=options.output is not None)
-    report = stretto.explain(pipe)
-    stretto.restore(pipe)
-    stretto.release()
+    report = api.explain(pipe)
+    api.restore(pipe)
+    api.release()
 
     if widen := not machine.has_products("bfloat16"):
         print(

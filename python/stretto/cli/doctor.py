@@ -7,7 +7,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from stretto.cli.errors import CommandError, printable
+from stretto.base.errors import CommandError
+from stretto.base.messages import printable
 
 
 def add_command(commands: Any) -> None:
@@ -27,7 +28,7 @@ def run(options: Namespace) -> None:
 
     report = diagnose()
     if options.check:
-        report["checks"] = [] if report["platform"] is None else _examine(report["platform"])
+        report["checks"] = [] if report["platform"] is None else _run_self_tests(report["platform"])
     print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))
     for problem in report["problems"]:
         if problem["error"]:
@@ -39,13 +40,13 @@ def run(options: Namespace) -> None:
             raise CommandError(f"on {check['device']}, the check failed for {', '.join(faulty)}")
 
 
-def _examine(platform: dict[str, Any]) -> list[dict[str, Any]]:
+def _run_self_tests(platform: dict[str, Any]) -> list[dict[str, Any]]:
     import torch
 
-    from stretto.cli.examination import examine
+    from stretto.self_test import run_self_tests
 
     dtypes = [getattr(torch, name) for name in platform["dtypes"] if name != "float64"]
-    return [examine(torch.device(name), dtypes) for name in platform["assigned"]]
+    return [run_self_tests(torch.device(name), dtypes) for name in platform["assigned"]]
 
 
 def _check_lines(check: dict[str, Any]) -> Iterator[str]:

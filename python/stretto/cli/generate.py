@@ -6,22 +6,24 @@ import sys
 import time
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from stretto.base.errors import UsageError
+from stretto.base.files import is_same_file
+from stretto.base.messages import printable
+from stretto.bench.rows import PRECISIONS
 from stretto.cli import arguments
-from stretto.cli.bench.rows import PRECISIONS
-from stretto.cli.errors import UsageError, printable
-from stretto.files import is_same_file
+from stretto.generation.request import DEFAULT_MODEL, IMAGE_SUFFIXES, SCHEDULERS, VIDEO_SUFFIXES, Request
 
-DEFAULT_MODEL = "nota-ai/bk-sdm-small"
 DTYPES = ("float32", "bfloat16", "float16")
 # Schedulers are trained on 1,000 timesteps, and Stable Diffusion's leave out the first.
 _MOST_STEPS = 999
 # GIF counts time in hundredths of a second, and viewers slow down frames that last only one.
 _MOST_FPS = 50
-_SUFFIXES = tuple(dict.fromkeys(arguments.IMAGE_SUFFIXES + arguments.VIDEO_SUFFIXES))
+_SUFFIXES = tuple(dict.fromkeys(IMAGE_SUFFIXES + VIDEO_SUFFIXES))
 # Options that mean nothing without another.
 _NEEDS = {"ray": "prompts", "format": "prompts", "encoding": "prompts", "workers_per_node": "ray"}
 
@@ -92,7 +94,7 @@ def add_command(commands: Any) -> None:
     add(
         "--steps",
         type=arguments.integer(1, _MOST_STEPS),
-        default=25,
+        default=Request.steps,
         metavar="N",
         help="denoising steps (default: %(default)s)",
     )
@@ -103,7 +105,7 @@ def add_command(commands: Any) -> None:
         metavar="SCALE",
         help="classifier-free guidance; 1 or less turns it off (default: the pipeline's)",
     )
-    add("--scheduler", choices=arguments.SCHEDULERS, help="default: the model's")
+    add("--scheduler", choices=SCHEDULERS, help="default: the model's")
     add("--dtype", choices=DTYPES, default="float32", help="of the loaded weights (default: %(default)s)")
     add("--device", type=arguments.device_name, help="a PyTorch device (default: an accelerator, or cpu)")
     add("--precision", choices=PRECISIONS, default="exact", help="of the arithmetic (default: %(default)s)")
@@ -135,43 +137,47 @@ def _output(parse: Callable[[str], Path], text: str) -> Path:
         raise UsageError(f"argument -o/--output: {error}") from None
 
 
-def _run_one(options: Namespace) -> None:
+def _filled(kind: Any, options: Namespace) -> Any:
+    """A dataclass whose fields are named after options."""
+    return kind(**{each.name: getattr(options, each.name) for each in fields(kind)})
+
+
+def _run_one(request: Request, options: Namespace) -> None:
     output_file = arguments.output_file(*_SUFFIXES)
     output = None if options.output is None else _output(output_file, options.output)
-    for flag, picture in arguments.input_pictures(options):
+    for flag, picture in request.input_pictures():
         if output and is_same_file(output, picture):
             raise UsageError(f"argument -o/--output: must differ from the input {flag}; got {str(output)!r}")
-    import stretto
-    from stretto.cli import adapters, media, pipelines
-    from stretto.cli.request import check_suffix, compile_pipeline, load, prepare, warn_if_rounded
+    from stretto import api
+    from stretto.generation import media
+    from stretto.generation.generator import Generator
+    from stretto.generation.resolve import check_suffix, resolve
+    from stretto.loading.devices import choose_device
 
-    device = pipelines.choose_device(options.device)
-    request = prepare(options)
+    device = choose_device(request.device)
+    call = resolve(request)
     if output is None:
         _output(arguments.output_folder, os.curdir)
-        output = Path(f"out{request.suffixes[0]}")
-    check_suffix("--output", str(output), request)
-    pipe = load(options, request).to(device)
-    pipelines.warn_if_cut(pipe, {"--prompt": options.prompt, "--negative-prompt": options.negative_prompt})
+        output = Path(f"out{call.suffixes[0]}")
+    check_suffix("--output", str(output), call)
+    generator = Generator(request, call, device)
     seed = secrets.randbits(32) if options.seed is None else options.seed
 
     started = time.perf_counter()
-    compile_pipeline(pipe, options)
-    frames = pipelines.draw(pipe, seed, **adapters.match_channels(pipe, request.call))
+    frames = generator.generate(request.prompt, request.negative_prompt, seed)
     seconds = time.perf_counter() - started
-    warn_if_rounded(options, frames)
-    output = media.save(frames, output, request.fps, replace=options.output is not None)
+    output = media.save(frames, output, call.fps, replace=options.output is not None)
     made = f"{frames[0].width}x{frames[0].height}"
-    if request.fps is not None:
-        made += f", {len(frames)} frames at {request.fps} a second"
+    if call.fps is not None:
+        made += f", {len(frames)} frames at {call.fps} a second"
 
     print(f"Wrote {printable(str(output))}: {made}, seed {seed}, {seconds:.1f} s", file=sys.stderr)
     if options.explain:
-        print(stretto.explain(pipe))
+        print(api.explain(generator.pipe))
 
 
-def _run_many(options: Namespace) -> None:
-    from stretto.cli.batch.prompts import read_prompts
+def _run_many(request: Request, options: Namespace) -> None:
+    from stretto.generation.batch.prompts import read_prompts
 
     folder = "out" if options.output is None else options.output
     if folder.lower().endswith(_SUFFIXES):
@@ -184,9 +190,10 @@ def _run_many(options: Namespace) -> None:
     if options.ray and find_spec("ray") is None:
         raise ModuleNotFoundError(name="ray")
     prompts = read_prompts(options.prompts, options.encoding)
-    from stretto.cli.batch import command
+    from stretto.generation.batch.job import BatchOptions
+    from stretto.generation.batch.run import run_batch
 
-    command.run(options, prompts)
+    run_batch(request, _filled(BatchOptions, options), prompts)
 
 
 def run(options: Namespace) -> None:
@@ -194,8 +201,8 @@ def run(options: Namespace) -> None:
         if getattr(options, name) and not getattr(options, needed):
             raise UsageError(f"argument --{name.replace('_', '-')}: needs --{needed}")
     if options.prompts:
-        _run_many(options)
+        _run_many(_filled(Request, options), options)
     elif options.prompt is None and options.image is None:
         raise UsageError("one of the arguments --prompt and --image is needed, or --prompts")
     else:
-        _run_one(options)
+        _run_one(_filled(Request, options), options)

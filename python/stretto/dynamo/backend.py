@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from stretto import log
-from stretto.capture import frames, keys
-from stretto.capture.builder import as_tensors
+from stretto.base import log
+from stretto.base.errors import FallbackError
+from stretto.base.stats import Stats, Work
 from stretto.capture.cache import MAX_RECORDINGS
 from stretto.capture.functions import CompiledFunction, Declined
-from stretto.capture.ledger import Ledger, Work
-from stretto.capture.options import Options
-from stretto.dynamo import ledgers, mutation, numbers
+from stretto.capture.guards import keys
+from stretto.capture.lowering.builder import as_tensors
+from stretto.capture.replay.options import Options
+from stretto.capture.trace import frames
+from stretto.dynamo import mutation, numbers, reports
 from stretto.dynamo.interpreter import Interpreter, dotted, find_obstacle
-from stretto.errors import FallbackError
 
 # No "freeze": all instances of a class share a graph, and would share the weights kept for it.
 _OPTIONS = ("precision", "strict")
@@ -61,7 +62,7 @@ class CompiledGraph:
         self._options = options
         self._obstacle = find_obstacle(module.graph)
         self._break = _describe_break(module)
-        self._unowned = Ledger("graph")
+        self._unowned = Stats("graph")
         examples = as_tensors([node.meta.get("example_value") for node in module.graph.nodes])
         self._differentiable = any(example.grad_fn is not None for example in examples)
 
@@ -82,20 +83,20 @@ class CompiledGraph:
     def __call__(self, *args: Any) -> Any:
         if frames.passing_through():
             return self._module.forward(*args)
-        ledger = ledgers.current(self._unowned)
+        stats = reports.current(self._unowned)
         if self._differentiable and torch.is_grad_enabled():
-            return self._run_in_pytorch(args, _GRADIENTS, ledger)
+            return self._run_in_pytorch(args, _GRADIENTS, stats)
         if self._break:
-            self._forbid_if_strict(self._break, ledger)
-            ledger.add_call(
+            self._forbid_if_strict(self._break, stats)
+            stats.add_call(
                 [Work("graph break", "", "", False, self._break, 0, 0, 0)], [0.0], time.perf_counter()
             )
         try:
-            return self._replay(args, ledger)
+            return self._replay(args, stats)
         except Declined as declined:
             reason = str(declined)
-        self._forbid_if_strict(reason, ledger)
-        return self._run_in_pytorch(args, reason, ledger)
+        self._forbid_if_strict(reason, stats)
+        return self._run_in_pytorch(args, reason, stats)
 
     def _compile(self, written: tuple[int, ...] | None) -> _Version:
         module, unwrapped = self._module, set(self._wrapped.values())
@@ -107,7 +108,7 @@ class CompiledGraph:
 
         return _Version(CompiledFunction(run, self._names, self._weights, MAX_RECORDINGS), written)
 
-    def _replay(self, args: Sequence[Any], ledger: Ledger) -> Any:
+    def _replay(self, args: Sequence[Any], stats: Stats) -> Any:
         if self._obstacle:
             raise Declined(self._obstacle)
         inputs = list(args)
@@ -123,11 +124,11 @@ class CompiledGraph:
         ):
             raise Declined("it writes to an argument that shares memory with another")
         try:
-            results, grad_enabled, copies = function.replay(inputs + self._constants, self._options, ledger)
+            results, grad_enabled, copies = function.replay(inputs + self._constants, self._options, stats)
         except Declined:
             if written is not None or not self._find_writes(inputs):
                 raise
-            return self._replay(args, ledger)
+            return self._replay(args, stats)
         if written:
             results = mutation.write_back(results, [args[i] for i in written], copies)
         torch.set_grad_enabled(grad_enabled)
@@ -143,13 +144,13 @@ class CompiledGraph:
         self._version = self._compile(written) if written else self._version._replace(written=())
         return bool(written)
 
-    def _forbid_if_strict(self, reason: str, ledger: Ledger) -> None:
+    def _forbid_if_strict(self, reason: str, stats: Stats) -> None:
         if self._options.strict:
-            raise FallbackError(f"strict=True, but PyTorch would run part of {ledger.component}: {reason}")
+            raise FallbackError(f"strict=True, but PyTorch would run part of {stats.component}: {reason}")
 
-    def _run_in_pytorch(self, args: Sequence[Any], reason: str, ledger: Ledger) -> Any:
+    def _run_in_pytorch(self, args: Sequence[Any], reason: str, stats: Stats) -> Any:
         work = Work("graph", "Python forward", "", False, reason, 0, 0, 0)
-        return self._version.function.run_in_pytorch(lambda: self._module.forward(*args), args, work, ledger)
+        return self._version.function.run_in_pytorch(lambda: self._module.forward(*args), args, work, stats)
 
 
 def _name_of(placeholder: fx.Node) -> str:

@@ -10,8 +10,8 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stretto.capture import frames
-from stretto.capture.signals import Split
+from stretto.capture.signals import GraphBreak
+from stretto.capture.trace import frames
 
 _EXITS = {_enter_autocast: _exit_autocast, _enter_inference_mode: _exit_inference_mode}
 _SIZE_CHECKS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
@@ -56,7 +56,7 @@ class Interpreter(fx.Interpreter):
             try:
                 results = self.run(*args)
                 if self._regions:
-                    raise Split("it ends inside an autocast or inference_mode region that it began")
+                    raise GraphBreak("it ends inside an autocast or inference_mode region that it began")
                 return results, torch.is_grad_enabled()
             finally:
                 for leave, region in reversed(self._regions):
@@ -72,7 +72,7 @@ class Interpreter(fx.Interpreter):
         self._frame.scope = dotted(modules[-1]).partition(".")[2] if modules else ""
         if node.target in _EXITS.values():
             if not self._regions:
-                raise Split("it leaves an autocast or inference_mode region that it did not begin")
+                raise GraphBreak("it leaves an autocast or inference_mode region that it did not begin")
             self._regions.pop()
         result = super().run_node(node)
         if node.target in _EXITS:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from stretto import devices
-from stretto.capture.signals import Split
+from stretto.base import devices
+from stretto.capture.signals import GraphBreak
 
 
 def find_written(run: Callable[..., Any], args: Sequence[Any]) -> tuple[int, ...]:
@@ -18,7 +18,7 @@ def find_written(run: Callable[..., Any], args: Sequence[Any]) -> tuple[int, ...
                 devices.like(each, each.device) if isinstance(each, torch.Tensor) else each for each in args
             ]
             run(*fakes)
-    except (Exception, Split):  # the recording has met the same obstacle, and names it
+    except (Exception, GraphBreak):  # the recording has met the same obstacle, and names it
         return ()
     tensors = [(i, fake) for i, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)]
     if any(

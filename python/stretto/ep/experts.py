@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto import _core
-from stretto.calls import capsule, execution
+from stretto.base.calls import capsule, execution
 from stretto.capture.functions import is_plain_inference
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)

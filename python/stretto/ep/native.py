@@ -12,9 +12,9 @@ from torch._C import _from_dlpack as _tensor  # torch.from_dlpack would double t
 from torch.utils.dlpack import to_dlpack
 
 from stretto import _core
-from stretto.calls import is_interruptible
-from stretto.capture import tracing
-from stretto.capture.ledger import Work
+from stretto.base import tracing
+from stretto.base.calls import is_interruptible
+from stretto.base.stats import Work
 from stretto.ep import steps
 from stretto.ep.engine import Dispatched, Finish, LowLatencyDispatched, Settings
 from stretto.ep.group import Group, host_name

@@ -2,8 +2,8 @@
 
 import time
 
-from stretto.capture import tracing
-from stretto.capture.ledger import Work
+from stretto.base import tracing
+from stretto.base.stats import Work
 
 
 def step(name: str, detail: str) -> Work:

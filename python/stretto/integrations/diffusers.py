@@ -1,4 +1,4 @@
-"""Attention processors, and the numbers that vary between calls of a model: timesteps and strengths."""
+"""Attention processors, and the numbers that vary between calls of a model: timesteps and scales."""
 
 import functools
 import inspect
@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from stretto import devices
+from stretto.base import devices
 
 # These cast a Python timestep to an integer. The other models keep its fraction.
 _WHOLE_TIMESTEP_MODELS = ("PriorTransformer", "UNet1DModel", "UNet2DModel")
-# The strengths of ControlNets and of T2I-Adapters.
-_STRENGTH_PARAMETERS = ("conditioning_scale", "adapter_weights")
-# Dicts in which "scale" multiplies the strengths of a model's LoRAs for one call.
+# The scales of ControlNets and of T2I-Adapters.
+_SCALE_PARAMETERS = ("conditioning_scale", "adapter_weights")
+# Dicts in which "scale" multiplies the scales of a model's LoRAs for one call.
 _SCALE_CARRIERS = ("cross_attention_kwargs", "joint_attention_kwargs", "attention_kwargs")
 _PEFT_UTILS = "diffusers.utils.peft_utils"
 _TORCH_UTILS = "diffusers.utils.torch_utils"
@@ -37,7 +37,7 @@ def custom_processor(module: nn.Module) -> str | None:
 
 
 def ip_adapter_slots(module: nn.Module) -> list[tuple[Any, Any]]:
-    """Where an IP-Adapter's processor keeps its strength, or one for each adapter or image."""
+    """Where an IP-Adapter's processor keeps its scale, or one for each adapter or image."""
     state = vars(module)
     if "to_k_ip" not in state.get("_modules", ()) or not _is_stock(type(module)):
         return []
@@ -47,12 +47,12 @@ def ip_adapter_slots(module: nn.Module) -> list[tuple[Any, Any]]:
     return [(each, index) for each in lists for index in range(len(each))]
 
 
-def mark_strengths(
+def mark_scales(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], mark: Callable[[Any], Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Applies `mark` to the arguments that a stock `forward` takes as strengths."""
+    """Applies `mark` to the arguments that a stock `forward` takes as scales."""
     forward = getattr(type(module), "forward", None)
-    for position, name in _strength_parameters(forward) if inspect.isfunction(forward) else ():
+    for position, name in _scale_parameters(forward) if inspect.isfunction(forward) else ():
         if position < len(args):
             args = (*args[:position], mark(args[position]), *args[position + 1 :])
         elif name in kwargs:
@@ -61,9 +61,9 @@ def mark_strengths(
 
 
 @functools.lru_cache(maxsize=256)
-def _strength_parameters(forward: Callable[..., Any]) -> list[tuple[int, str]]:
+def _scale_parameters(forward: Callable[..., Any]) -> list[tuple[int, str]]:
     names = list(inspect.signature(forward).parameters)[1:] if _is_stock(forward) else []
-    return [(position, name) for position, name in enumerate(names) if name in _STRENGTH_PARAMETERS]
+    return [(position, name) for position, name in enumerate(names) if name in _SCALE_PARAMETERS]
 
 
 @contextmanager

@@ -10,12 +10,12 @@ def is_adapted_layer(module: nn.Module) -> bool:
     return type(vars(module).get("scaling")) is dict and type(module).__module__.startswith("peft.")
 
 
-def strength_slots(layer: Any) -> list[tuple[Any, Any]]:
+def scale_slots(layer: Any) -> list[tuple[Any, Any]]:
     return [(layer.scaling, adapter) for adapter in layer.scaling]
 
 
 def describe_adapters(layer: nn.Module) -> Hashable:
-    """What loading, choosing, disabling and fusing adapters change, other than weights and strengths."""
+    """What loading, choosing, disabling and fusing adapters change, other than weights and scales."""
     state = vars(layer)
     active = state.get("_active_adapter", ())
     return (

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from stretto.base import pickling
+
 _LISTENER = "_stretto_listener"
 
 
@@ -56,7 +58,7 @@ class _Listener:
         _announce_assignments(_base_of(kind))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Listener, (self._kind, self.on_new_module)
+        return pickling.reduce("pipeline listener", kind=self._kind, on_new_module=self.on_new_module)
 
 
 @functools.cache

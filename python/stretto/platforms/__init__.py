@@ -4,7 +4,7 @@ Importing this package imports no torch and probes nothing.
 """
 
 from stretto._core import usable_cores
-from stretto.errors import PlatformError
+from stretto.base.errors import PlatformError
 from stretto.platforms.diagnosis import diagnose
 from stretto.platforms.interface import Device, Platform, Problem, Status
 from stretto.platforms.managers import DeviceManager

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
 from stretto import _core
-from stretto.errors import PlatformError
+from stretto.base.errors import PlatformError
 from stretto.platforms import managers
 from stretto.platforms.interface import Device, Platform, Problem, Status
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-import stretto
 from stretto import _core
+from stretto.base.version import version
 from stretto.platforms import builtin, selection
 from stretto.platforms.interface import Platform
 
@@ -40,7 +40,7 @@ def diagnose() -> dict[str, Any]:
     report: dict[str, Any] = {
         "format": _FORMAT,
         "versions": {
-            "stretto": stretto.__version__,
+            "stretto": version(),
             "torch": str(torch.__version__),
             "python": python.python_version(),
             "system": f"{python.system()} {python.release()} {python.machine()}",

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from stretto.errors import PlatformError
+from stretto.base import providers
+from stretto.base.errors import PlatformError
 from stretto.platforms.managers import DeviceManager
 
 if TYPE_CHECKING:
     import torch
-
-    from stretto.attention import Attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,14 +103,13 @@ class Platform:
 
     def get_attention_backend_cls(
         self, selected: str | None, head_size: int, dtype: torch.dtype
-    ) -> type[Attention]:
+    ) -> type[Any]:
         """The backend `selected`, or else that of STRETTO_ATTENTION_BACKEND, or else the best exact one.
 
         Raises ValueError, which lists what would work, if that backend does not fit.
         """
-        from stretto.attention.registry import select
-
-        return select(self, selected, head_size, dtype)
+        select = providers.find("choice of an attention backend")
+        return select(self, selected, head_size, dtype)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<stretto platform {self.name}>"

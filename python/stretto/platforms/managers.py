@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stretto.errors import PlatformError
+from stretto.base.errors import PlatformError
 from stretto.platforms import streams
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import threading
 from importlib.metadata import EntryPoint, distributions
 
 from stretto import _core
-from stretto.log import logger
+from stretto.base.log import logger
 from stretto.platforms.builtin import BUILT_IN
 from stretto.platforms.interface import Device, Platform, Problem, Status
 
@@ -32,7 +32,7 @@ def installed(group: str = GROUP) -> list[EntryPoint]:
     return [found[key] for key in sorted(found)]
 
 
-def examine(entry: EntryPoint) -> tuple[Platform | None, Status]:
+def run_self_tests(entry: EntryPoint) -> tuple[Platform | None, Status]:
     """A plugin that is malformed, raises or hangs gives no platform, and a status that says why."""
     # Another thread would wait for the import that is waiting for it.
     outcome = _attempt(entry) if _is_being_imported(entry) else _within(_core.probe_timeout(), entry)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from stretto import _core
-from stretto.errors import PlatformError
-from stretto.log import configure_from_environment, logger
+from stretto.base.errors import PlatformError
+from stretto.base.log import configure_from_environment, logger
 from stretto.platforms import builtin, plugins
 from stretto.platforms.interface import Platform, Status
 
@@ -75,7 +75,7 @@ def candidates(only: str = "") -> Iterator[Candidate]:
     if only not in builtin.BUILT_IN:
         for entry in plugins.installed():
             if only in ("", entry.name.lower()):
-                yield Candidate(entry.name, *plugins.examine(entry), is_plugin=True)
+                yield Candidate(entry.name, *plugins.run_self_tests(entry), is_plugin=True)
     for name, kind in builtin.BUILT_IN.items():
         if only in ("", name):
             platform = kind()

@@ -87,7 +87,7 @@ bool rounds_input(const Graph& graph, const Node& node, size_t input, const Targ
                              .dtype = graph.dtype(node.output()),
                              .queries = queries[2],
                              .head_size = queries[3]};
-  return input < 3 && attention_kernels(target.micro, needs).keys.element != Element::kFloat32;
+  return input < 3 && attention_microkernels(target.micro, needs).keys.element != Element::kFloat32;
 }
 
 }  // namespace

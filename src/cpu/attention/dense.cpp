@@ -100,7 +100,7 @@ void packed(const Operands& operands, Starts starts, const Options& options, con
 
 std::string int8_scores_instruction(const Execution& execution) {
   const cpu::AttentionNeeds usual{.queries = 1024, .head_size = 128, .int8_scores = true};
-  return cpu::attention_kernels(cpu::find_microkernels(execution.isa), usual).keys.name;
+  return cpu::attention_microkernels(cpu::find_microkernels(execution.isa), usual).keys.name;
 }
 
 }  // namespace stretto::attention

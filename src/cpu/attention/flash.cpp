@@ -53,10 +53,10 @@ Flash::Problem completed(Flash::Problem problem) {
   return problem;
 }
 
-int64_t largest_block(const AttentionKernels& kernels, const Flash::Problem& problem) {
+int64_t largest_block(const AttentionMicrokernels& kernels, const Flash::Problem& problem) {
   int64_t largest = 1;
   for (const Flash::Sequence& sequence : problem.sequences)
-    largest = std::max(largest, Attender::block_keys(kernels, sequence.keys));
+    largest = std::max(largest, AttentionKernel::block_keys(kernels, sequence.keys));
   return largest;
 }
 
@@ -95,11 +95,11 @@ AttentionNeeds Flash::Problem::needs() const {
 
 Flash::Flash(const Target& target, Problem problem, Workspace& workspace)
     : problem_(completed(std::move(problem))),
-      kernels_(attention_kernels(target.micro, problem_.needs())),
-      attender_(target, kernels_, problem_.scoring,
-                {largest_block(kernels_, problem_),
-                 std::min(problem_.needs().queries, Attender::task_queries(target.micro))},
-                workspace),
+      kernels_(attention_microkernels(target.micro, problem_.needs())),
+      attention_kernel_(target, kernels_, problem_.scoring,
+                        {largest_block(kernels_, problem_),
+                         std::min(problem_.needs().queries, AttentionKernel::task_queries(target.micro))},
+                        workspace),
       map_(problem_.mask, target.micro.panel_width, largest_block(kernels_, problem_), workspace) {
   cut_sequences(target);
   cut_waves(target, workspace);
@@ -112,14 +112,14 @@ void Flash::cut_sequences(const Target& target) {
     for (const Sequence& sequence : problem_.sequences) tasks += sequence.queries.blocks(limit);
     return tasks * problem_.heads;
   };
-  int64_t limit = Attender::task_queries(target.micro);
+  int64_t limit = AttentionKernel::task_queries(target.micro);
   while (limit > width && tasks_with(limit) < target.wanted_tasks()) limit -= width;
 
   Work total;
   spans_.reserve(problem_.sequences.size() + 1);
   for (const Sequence& sequence : problem_.sequences) {
     const Range seen = visible(sequence, {0, sequence.queries.count});
-    const int64_t block_keys = Attender::block_keys(kernels_, sequence.keys);
+    const int64_t block_keys = AttentionKernel::block_keys(kernels_, sequence.keys);
     const int64_t skipped = seen.count == 0 ? 0 : seen.begin % block_keys;
     Span span{total,
               {},
@@ -128,8 +128,8 @@ void Flash::cut_sequences(const Target& target) {
               even_block(std::max<int64_t>(sequence.queries.count, 1), limit, width)};
     const int64_t rest = span.seen.count % block_keys;
     span.unit = {1, span.seen.blocks(block_keys),
-                 span.seen.count / block_keys * attender_.packed_words(block_keys) +
-                     (rest > 0 ? attender_.packed_words(rest) : 0),
+                 span.seen.count / block_keys * attention_kernel_.packed_words(block_keys) +
+                     (rest > 0 ? attention_kernel_.packed_words(rest) : 0),
                  sequence.queries.blocks(span.task_queries) * (problem_.heads / problem_.key_heads)};
     for (const auto kind : {&Work::units, &Work::blocks, &Work::words, &Work::tasks})
       total.*kind += span.unit.*kind * problem_.key_heads;
@@ -187,25 +187,26 @@ void Flash::run(const Launch& launch, const Operands& operands, Selection select
         const Place place = locate(launch, waves_[i], kind, item);
         const int64_t unit = place.sequence * problem_.key_heads + place.key_head;
         if (selection.marks == nullptr || selection.marks[unit] == selection.wanted)
-          body(Attender::Thread{launch, thread}, place);
+          body(AttentionKernel::Thread{launch, thread}, place);
       };
       launch.workers.for_each(waves_[i + 1].*kind - waves_[i].*kind, std::cref(task));
     };
     if (smooths_keys())
       for_each(&Work::units,
-               [&](Attender::Thread thread, const Place& at) { find_mean(thread, operands, at); });
-    for_each(&Work::blocks, [&](Attender::Thread thread, const Place& at) {
+               [&](AttentionKernel::Thread thread, const Place& at) { find_mean(thread, operands, at); });
+    for_each(&Work::blocks, [&](AttentionKernel::Thread thread, const Place& at) {
       const Span& span = spans_[at.sequence];
-      attender_.pack(thread, operands.keys,
-                     {at.sequence, at.key_head, span.seen.block(at.index, span.block_keys)}, at.mean,
-                     at.packed + at.index * attender_.packed_words(span.block_keys));
+      attention_kernel_.pack(thread, operands.keys,
+                             {at.sequence, at.key_head, span.seen.block(at.index, span.block_keys)}, at.mean,
+                             at.packed + at.index * attention_kernel_.packed_words(span.block_keys));
     });
-    for_each(&Work::tasks, [&](Attender::Thread thread, const Place& at) { attend(thread, operands, at); });
+    for_each(&Work::tasks,
+             [&](AttentionKernel::Thread thread, const Place& at) { attend(thread, operands, at); });
   }
 }
 
-void Flash::find_mean(Attender::Thread thread, const Operands& operands, const Place& place) const {
-  const Microkernels& micro = attender_.micro();
+void Flash::find_mean(AttentionKernel::Thread thread, const Operands& operands, const Place& place) const {
+  const Microkernels& micro = attention_kernel_.micro();
   const Span& span = spans_[place.sequence];
   const int64_t size = problem_.scoring.key_size;
   const int64_t head = place.key_head * (problem_.heads / problem_.key_heads);
@@ -214,7 +215,7 @@ void Flash::find_mean(Attender::Thread thread, const Operands& operands, const P
   int64_t count = 0;
   for (int64_t block = 0; block < span.unit.blocks; ++block) {
     const Range keys = span.seen.block(block, span.block_keys);
-    const Block scratch = attender_.rows(thread, keys.count, size);
+    const Block scratch = attention_kernel_.rows(thread, keys.count, size);
     const Tile rows = as_tile(
         micro, operands.keys.read(KeyReader::Part::kKeys, place.sequence, place.key_head, keys, scratch),
         scratch);
@@ -232,10 +233,10 @@ void Flash::find_mean(Attender::Thread thread, const Operands& operands, const P
     x = count > 0 && std::isfinite(x) ? x / static_cast<float>(count) : 0;
 }
 
-void Flash::attend(Attender::Thread thread, const Operands& operands, const Place& place) const {
+void Flash::attend(AttentionKernel::Thread thread, const Operands& operands, const Place& place) const {
   const Sequence& sequence = problem_.sequences[place.sequence];
   const Span& span = spans_[place.sequence];
-  const int64_t width = attender_.micro().panel_width;
+  const int64_t width = attention_kernel_.micro().panel_width;
   const int64_t per_head = sequence.queries.blocks(span.task_queries);
   const int64_t head = place.key_head * (problem_.heads / problem_.key_heads) + place.index / per_head;
   // The last queries first: under a causal mask they take longest.
@@ -246,12 +247,12 @@ void Flash::attend(Attender::Thread thread, const Operands& operands, const Plac
   const int64_t count = queries.blocks(width);
   for (int64_t i = 0; i < count; ++i) {
     const Range own = queries.block(i, width);
-    panels[i] = attender_.begin(thread, i,
-                                operands.query.rows(sequence.batch, head, sequence.queries.begin + own.begin),
-                                own.count, place.mean);
+    panels[i] = attention_kernel_.begin(
+        thread, i, operands.query.rows(sequence.batch, head, sequence.queries.begin + own.begin), own.count,
+        place.mean);
   }
   const auto packed = [&](int64_t block) {
-    return PackedKeys{place.packed + block * attender_.packed_words(span.block_keys),
+    return PackedKeys{place.packed + block * attention_kernel_.packed_words(span.block_keys),
                       span.seen.block(block, span.block_keys).count};
   };
   const Range seen = visible(sequence, queries);
@@ -261,40 +262,41 @@ void Flash::attend(Attender::Thread thread, const Operands& operands, const Plac
        seen.count > 0 && block-- > first;) {
     const Range keys = span.seen.block(block, span.block_keys);
     const PackedKeys from = packed(block);
-    Prefetch ahead = attender_.prefetch(packed(std::max(block - 1, first)), count, keys.count);
+    Prefetch ahead = attention_kernel_.prefetch(packed(std::max(block - 1, first)), count, keys.count);
     for (int64_t i = 0; i < count; ++i) {
       const Range own = queries.block(i, width);
       const Range wanted = overlap(keys, visible(sequence, own));
       const MaskMap::Block kind =
           map_.at(thread.launch, {sequence.batch, head, own.begin / width, keys.begin / span.block_keys});
       if (wanted.count == 0 || kind == MaskMap::Block::kHidden) continue;
-      const Range part = attender_.part_covering(from, {wanted.begin - keys.begin, wanted.count});
+      const Range part = attention_kernel_.part_covering(from, {wanted.begin - keys.begin, wanted.count});
       const int64_t key = keys.begin + part.begin;
-      const Visibility visibility(attender_.micro(), problem_.window, sequence.diagonal + own.begin - key,
-                                  kind == MaskMap::Block::kMixed
-                                      ? operands.mask.rows(sequence.batch, head, own.begin, key)
-                                      : Source{});
-      attender_.add(thread, panels[i], from, part,
-                    visibility.hides(part.count, own.count) ? &visibility : nullptr, ahead);
+      const Visibility visibility(
+          attention_kernel_.micro(), problem_.window, sequence.diagonal + own.begin - key,
+          kind == MaskMap::Block::kMixed ? operands.mask.rows(sequence.batch, head, own.begin, key)
+                                         : Source{});
+      attention_kernel_.add(thread, panels[i], from, part,
+                            visibility.hides(part.count, own.count) ? &visibility : nullptr, ahead);
     }
   }
   for (int64_t i = 0; i < count; ++i)
     finish(thread, operands, panels[i], sequence, head, sequence.queries.begin + queries.begin + i * width);
 }
 
-void Flash::finish(Attender::Thread thread, const Operands& operands, const QueryPanel& panel,
+void Flash::finish(AttentionKernel::Thread thread, const Operands& operands, const QueryPanel& panel,
                    const Sequence& sequence, int64_t head, int64_t first_query) const {
   const Heads& out = operands.out;
   const bool in_place = out.dtype == DType::kFloat32;
-  Block rows = attender_.rows(thread, panel.count, problem_.scoring.value_size);
+  Block rows = attention_kernel_.rows(thread, panel.count, problem_.scoring.value_size);
   if (in_place)
     rows = {static_cast<float*>(out.at(sequence.batch, head, first_query)), out.strides[2], rows.rows,
             rows.cols};
   float lse[kTaskQueries];
-  attender_.finish(panel, rows, operands.lse ? lse : nullptr,
-                   operands.sinks != nullptr ? operands.sinks[head] : kHidden);
+  attention_kernel_.finish(panel, rows, operands.lse ? lse : nullptr,
+                           operands.sinks != nullptr ? operands.sinks[head] : kHidden);
   if (!in_place)
-    attender_.micro().store(rows, out.dtype, out.at(sequence.batch, head, first_query), out.strides[2]);
+    attention_kernel_.micro().store(rows, out.dtype, out.at(sequence.batch, head, first_query),
+                                    out.strides[2]);
   for (int64_t r = 0; r < rows.rows && operands.lse; ++r)
     *static_cast<float*>(operands.lse.at(sequence.batch, head, first_query + r)) = lse[r];
 }

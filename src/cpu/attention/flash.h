@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/attention/attender.h"
+#include "cpu/attention/attention_kernel.h"
 #include "cpu/attention/mask_map.h"
 #include "stretto/attention.h"
 
@@ -47,7 +47,7 @@ class Flash {
   Flash(const Target& target, Problem problem, Workspace& workspace);
 
   [[nodiscard]] int64_t tasks() const { return spans_.back().first.tasks; }
-  [[nodiscard]] const AttentionKernels& kernels() const { return kernels_; }
+  [[nodiscard]] const AttentionMicrokernels& kernels() const { return kernels_; }
   /// The key heads, numbered through all sequences, whose mark is `wanted`; all if there are no marks.
   struct Selection {
     const uint8_t* marks;
@@ -89,14 +89,14 @@ class Flash {
   void cut_waves(const Target& target, Workspace& workspace);
   [[nodiscard]] Range visible(const Sequence& sequence, Range queries) const;
   [[nodiscard]] Place locate(const Launch& launch, const Work& wave, int64_t Work::*kind, int64_t item) const;
-  void find_mean(Attender::Thread thread, const Operands& operands, const Place& place) const;
-  void attend(Attender::Thread thread, const Operands& operands, const Place& place) const;
-  void finish(Attender::Thread thread, const Operands& operands, const QueryPanel& panel,
+  void find_mean(AttentionKernel::Thread thread, const Operands& operands, const Place& place) const;
+  void attend(AttentionKernel::Thread thread, const Operands& operands, const Place& place) const;
+  void finish(AttentionKernel::Thread thread, const Operands& operands, const QueryPanel& panel,
               const Sequence& sequence, int64_t head, int64_t first_query) const;
 
   Problem problem_;
-  AttentionKernels kernels_;
-  Attender attender_;
+  AttentionMicrokernels kernels_;
+  AttentionKernel attention_kernel_;
   MaskMap map_;
   std::vector<Span> spans_;  ///< and one more, for the totals
   /// Units are packed a few at a time, which bounds the workspace and keeps it in the cache.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/checks.h"
-#include "cpu/attention/attender.h"
+#include "cpu/attention/attention_kernel.h"
 #include "stretto/attention.h"
 
 namespace stretto::cpu {

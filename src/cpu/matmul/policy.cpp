@@ -110,7 +110,7 @@ const MatmulKernel* winograd_int16(const ProductShape& shape, int tile, const Ta
   return precise && !is_too_small(shape) ? find_matmul_kernels(target.micro).int16 : nullptr;
 }
 
-AttentionKernels attention_kernels(const Microkernels& micro, const AttentionNeeds& needs) {
+AttentionMicrokernels attention_microkernels(const Microkernels& micro, const AttentionNeeds& needs) {
   if (needs.queries < kLeastRows) return {*micro.float32, *micro.float32};
   MatmulKernels kernels = allowed(micro, needs.int8_scores ? Precision::kInt8 : needs.precision, needs.dtype);
   const bool is_exact = needs.precision == Precision::kExact && !needs.int8_scores;

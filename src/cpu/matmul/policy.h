@@ -49,12 +49,12 @@ struct AttentionNeeds {
   bool wants_lse = false;
 };
 
-struct AttentionKernels {
+struct AttentionMicrokernels {
   const MatmulKernel& keys;    ///< with the queries
   const MatmulKernel& values;  ///< with the weights
 };
 
-AttentionKernels attention_kernels(const Microkernels& micro, const AttentionNeeds& needs);
+AttentionMicrokernels attention_microkernels(const Microkernels& micro, const AttentionNeeds& needs);
 
 /// Whether the node is a product that PyTorch's oneDNN should compute.
 bool suits_onednn(const Graph& graph, const Node& node, const Target& target);

@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "ep/transport/devices.h"
-#include "ep/transport/meeting.h"
+#include "ep/transport/handshake.h"
 #include "stretto/error.h"
 
 namespace stretto::ep {
@@ -21,7 +21,7 @@ constexpr int kMaxRanks = 1 << 16;
 constexpr double kMaxTimeout = 1e7;
 
 /// Ranks leave an all-gather together, so what follows one needs little patience.
-Clock::time_point meeting_deadline(const Options& options) {
+Clock::time_point handshake_deadline(const Options& options) {
   return Clock::now() + std::chrono::seconds(static_cast<int>(std::clamp(options.timeout, 5.0, 30.0)));
 }
 
@@ -116,14 +116,14 @@ Mesh::Mesh(int rank, const AllGather& all_gather, const Options& options) : rank
       offers.push_back(second[each][0]);
       peers.addresses[each].clear();
     }
-    host_ = std::make_unique<Host>(offer->trade(offers, meeting_deadline(options)), placement_.slot[rank]);
+    host_ = std::make_unique<Host>(offer->trade(offers, handshake_deadline(options)), placement_.slot[rank]);
     if (!network_) return {};
     const std::vector<int> silent =
         network_->connect(peers,
                           {[this](int64_t bytes) { return host_->allocate(bytes); },
                            [this](int source, const BlockPtr& block) { deliver(source, block); },
                            [this](int lost, const std::string& why) { lose(lost, why); }},
-                          meeting_deadline(options));
+                          handshake_deadline(options));
     if (!silent.empty()) {
       throw RankError(message("rank ", silent[0], " cannot be reached through '", devices,
                               "'; choose another with `interface`"),

@@ -12,7 +12,7 @@ namespace {
 
 using namespace ep;
 
-enum class Fault : uint8_t { kNone, kMeeting, kArguments, kFrames, kMessages, kMoreMessages };
+enum class Fault : uint8_t { kNone, kHandshake, kArguments, kFrames, kMessages, kMoreMessages };
 
 template <class T>
 void damage_word(Input& input, std::string& message, int64_t begin, int64_t end) {
@@ -68,7 +68,7 @@ class Pair {
     } catch (const RankError& error) {
       expect(harmed_ && !error.ranks.empty(), "a rank is blamed, and for a reason: ", error.what());
     } catch (const Unavailable& error) {
-      expect(harmed_ && fault_ == Fault::kMeeting, "only a meeting finds a lack: ", error.what());
+      expect(harmed_ && fault_ == Fault::kHandshake, "only a handshake finds a lack: ", error.what());
     } catch (const OutOfMemory& error) {
       expect(harmed_, "a small call fits: ", error.what());
     } catch (const Stuck&) {
@@ -86,8 +86,8 @@ class Pair {
     std::vector<std::string> all = {mine, mine};
     if (const size_t at = mine.find("1:04:here"); at != std::string::npos)
       all[1].replace(at, 9, "1:15:there");
-    if (strikes(Fault::kMeeting, 3)) input_.damage(input_.among(all));
-    if (strikes(Fault::kMeeting, 12)) all.resize(input_.pick(0, 3), mine);
+    if (strikes(Fault::kHandshake, 3)) input_.damage(input_.among(all));
+    if (strikes(Fault::kHandshake, 12)) all.resize(input_.pick(0, 3), mine);
     return all;
   }
 

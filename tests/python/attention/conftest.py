@@ -3,7 +3,7 @@
 import pytest
 
 from stretto import _core
-from stretto.attention import kernels, modes
+from stretto.attention.common import kernels, modes
 
 
 @pytest.fixture

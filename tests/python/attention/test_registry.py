@@ -13,13 +13,13 @@ from stretto.attention import (
     Attention,
     AttentionBackend,
     add_backend,
-    flash,
     get_backend,
     registry,
     scaled_dot_product_attention,
 )
-from stretto.attention.flash import FlashAttention
-from stretto.attention.sage import SageAttention
+from stretto.attention.dense import flash
+from stretto.attention.dense.flash import FlashAttention
+from stretto.attention.dense.sage import SageAttention
 from stretto.platforms import builtin
 
 F32, VARIABLE = torch.float32, "STRETTO_ATTENTION_BACKEND"

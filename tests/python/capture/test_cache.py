@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stretto
-from stretto.cli.seeded import build_unet
+from stretto.loading.seeded import build_unet
 from support import assert_all_native, recordings
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from stretto.bench import machine
 from stretto.cli import demo
-from stretto.cli.bench import machine
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from stretto.cli import seeded
 from stretto.cli.arguments import SCHEDULERS
+from stretto.loading import seeded
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_transparency_is_refused_for_a_jpeg_before_the_model_loads(generate, mon
     pipe.save_pretrained("rgba")
     assert generate("--model", "rgba")[0] == 0
     assert pixels().shape[-1] == 4
-    monkeypatch.delattr("stretto.cli.pipelines.load")
+    monkeypatch.delattr("stretto.loading.pipelines.load")
     status, _, err = generate("--model", "rgba", "-o", "out.jpg")
     assert status == 2
     assert "have transparency, must be a name that ends in .png or .webp; got 'out.jpg'" in err

@@ -7,9 +7,9 @@ import torch
 
 import cuda_stand_in
 import pretend_device
-from stretto import devices
-from stretto.cuda import library, self_check
-from stretto.runners import accelerator, cpu, graphs
+from stretto.base import devices
+from stretto.runtime import accelerator, cpu, graphs
+from stretto.runtime.cuda import library, self_check
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import attention_reference as reference
-from stretto.attention.block import BlockAttention
-from stretto.attention.sliding_tile import SlidingTileAttention
-from stretto.cuda import library, self_check
+from stretto.attention.paged.block import BlockAttention
+from stretto.attention.sparse.sliding_tile import SlidingTileAttention
+from stretto.runtime.cuda import library, self_check
 
 pytestmark = pytest.mark.device
 HALVES = (torch.float16, torch.bfloat16)

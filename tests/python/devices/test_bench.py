@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import pretend_device
-from stretto import devices
+from stretto.base import devices
+from stretto.bench import rows, schedule, worker
 from stretto.cli import main
-from stretto.cli.bench import rows, schedule, worker
 
 for package in ("diffusers", "accelerate", "tabulate"):
     pytest.importorskip(package)
-from stretto.cli.bench import accelerator  # noqa: E402
+from stretto.bench import accelerator  # noqa: E402
 
 pytestmark = pytest.mark.device
 

@@ -7,7 +7,7 @@ import torch
 
 from stretto import platforms
 from stretto.cli import main
-from stretto.cli.examination import KERNELS
+from stretto.self_test import KERNELS
 
 pytestmark = pytest.mark.device
 

@@ -5,8 +5,8 @@ import torch
 
 import ep_on_device
 from ranks import Ranks
-from stretto.cuda import self_check
 from stretto.ep.collectives import formats, kernels
+from stretto.runtime.cuda import self_check
 
 pytestmark = pytest.mark.device
 

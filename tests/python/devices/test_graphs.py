@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import pretend_device
 import stretto
-from stretto import devices
-from stretto.runners import graphs
+from stretto.base import devices
+from stretto.runtime import graphs
 from support import Function, eager, reasons, replays
 
 pytestmark = pytest.mark.device

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import stretto
 from operator_cases import NATIVE, OPAQUE
 from random_modules import build
-from stretto import devices
-from stretto.runners import accelerator
+from stretto.base import devices
+from stretto.runtime import accelerator
 from support import Function, reasons, replays
 
 pytestmark = pytest.mark.device

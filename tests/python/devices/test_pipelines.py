@@ -9,7 +9,7 @@ import pretend_device
 import stretto
 from stretto import attention
 from stretto.attention import AttentionConfig
-from stretto.cuda import self_check
+from stretto.runtime.cuda import self_check
 from support import native_steps, reasons, relative_error, replays
 
 pytest.importorskip("diffusers")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import stretto
-from stretto.errors import FallbackError
+from stretto.base.errors import FallbackError
 from support import Block, Function, assert_recorded_whole, eager, reasons, recordings
 
 pytestmark = pytest.mark.device

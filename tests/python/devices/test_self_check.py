@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import stretto
-from stretto.capture.options import Options
-from stretto.cuda import self_check
-from stretto.runners import accelerator, agreement, definitions
+from stretto.capture.replay.options import Options
+from stretto.runtime import accelerator, agreement, definitions
+from stretto.runtime.cuda import self_check
 from support import Function, eager, native_steps, reasons, relative_error
 
 pytestmark = pytest.mark.device

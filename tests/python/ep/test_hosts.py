@@ -14,8 +14,8 @@ import ep_faults as faults
 import stretto.ep as deep_ep
 from ep_reference import AWKWARD, Case, check_low_latency, check_throughput, dispatch, in_rank, inputs_of
 from ranks import Ranks
-from stretto.cli.bench.ep import hosts, job
-from stretto.cli.bench.ep.hosts import CONTROL, DATA, DECOY
+from stretto.bench.ep import hosts, job
+from stretto.bench.ep.hosts import CONTROL, DATA, DECOY
 from stretto.ep import group, native
 
 pytestmark = pytest.mark.usefixtures("needs_ucx")

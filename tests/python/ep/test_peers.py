@@ -1,12 +1,12 @@
-"""The order of copies to a shelf, on a stream that runs nothing until it is waited for."""
+"""The order of copies to an IPC buffer, on a stream that runs nothing until it is waited for."""
 
 from types import SimpleNamespace
 
 import torch
 
-from stretto import devices
-from stretto.cuda import library
+from stretto.base import devices
 from stretto.ep.collectives import peers
+from stretto.runtime.cuda import library
 
 
 class _LateStream:
@@ -19,7 +19,7 @@ class _LateStream:
         self.done, self.queued = self.done + self.queued, []
 
 
-def test_a_shelf_holds_its_signature_before_it_is_offered(monkeypatch):
+def test_a_ipc_buffer_holds_its_signature_before_it_is_offered(monkeypatch):
     stream = _LateStream()
 
     def write(offset, data, _):
@@ -31,5 +31,5 @@ def test_a_shelf_holds_its_signature_before_it_is_offered(monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_process_group_ranks", lambda group: [0, 1])
 
     group = SimpleNamespace(rank=0, hosts=[0, 0], process_group=None)
-    *_, signature = peers.Peers(group, devices.CPU, 0).for_card()["offer"]
+    *_, signature = peers.Peers(group, devices.CPU, 0).for_header()["offer"]
     assert stream.done == [(0, signature)]

@@ -5,7 +5,7 @@ import transformers
 
 from families.decoders import gemma2, qwen3, qwen25_vl
 from families.parts import PROMPT, SQUARE, WIDTH, clip, model, picture, t5
-from stretto.cli import seeded
+from stretto.loading import seeded
 
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 

@@ -7,8 +7,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models
 
-from stretto.cli import seeded
-from stretto.cli.architectures import architecture
+from stretto.loading import seeded
+from stretto.loading.architectures import architecture
 
 WIDTH = 32
 PROMPT = {"prompt": "a red fox"}

@@ -4,7 +4,7 @@ import diffusers
 import torch
 
 from families.parts import PROMPT, SQUARE, WIDTH, clip, clip_vision, model, picture
-from stretto.cli import seeded
+from stretto.loading import seeded
 
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 _NO_CHECKER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}

@@ -17,7 +17,7 @@ from families.parts import WIDTH, clip_vision
 from families.unets import build_controlnet, ip_adapter_weights
 from loras import load
 from stretto.capture import installation
-from stretto.cli import seeded
+from stretto.loading import seeded
 from support import eager, recordings, relative_error
 from twins import TOLERANCE, Twins
 

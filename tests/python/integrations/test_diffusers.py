@@ -14,7 +14,7 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from peft import LoraConfig
 
 import stretto
-from stretto.cli.seeded import build_pipeline, build_text_encoder, build_unet, build_vae, seed_weights
+from stretto.loading.seeded import build_pipeline, build_text_encoder, build_unet, build_vae, seed_weights
 from support import assert_all_native, compile_on, eager, reasons, recordings, relative_error
 
 pytestmark = pytest.mark.usefixtures("no_grad")

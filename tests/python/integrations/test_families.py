@@ -6,7 +6,7 @@ import torch
 import families
 import stretto
 from stretto import _core
-from stretto.cli.bench.rows import ERROR_BOUNDS
+from stretto.bench.rows import ERROR_BOUNDS
 from support import recordings, relative_error
 
 EXACT = ERROR_BOUNDS["exact"]

@@ -6,7 +6,7 @@ import transformers
 from diffusers import UNet2DModel
 
 import stretto
-from stretto.cli.seeded import build_unet, build_vae
+from stretto.loading.seeded import build_unet, build_vae
 from support import assert_all_native, assert_recorded_whole, eager, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_grad")]

@@ -10,7 +10,7 @@ import families
 import stretto
 from families.image_transformers import dc_ae, qwen_image
 from families.parts import WIDTH
-from stretto.cli.bench.rows import ERROR_BOUNDS
+from stretto.bench.rows import ERROR_BOUNDS
 from support import assert_all_native, assert_close, assert_matches_eager, eager, recordings, relative_error
 
 pytestmark = pytest.mark.usefixtures("no_grad")

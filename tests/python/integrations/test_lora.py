@@ -13,9 +13,9 @@ import families
 import stretto
 from families.parts import model
 from loras import load
+from stretto.bench.rows import ERROR_BOUNDS
 from stretto.capture import cache
-from stretto.capture.recording import Recording
-from stretto.cli.bench.rows import ERROR_BOUNDS
+from stretto.capture.replay.recording import Recording
 from support import eager, recordings, relative_error
 from twins import TOLERANCE, Twins
 
@@ -170,7 +170,7 @@ def test_swaps_leave_no_drift_no_garbage_and_no_fallback(swaps):
         dead += [weakref.ref(weight) for name, weight in pipe.unet.named_parameters() if "lora_" in name]
         pipe.unload_lora_weights()
     assert torch.equal(pipe.unet(*inputs).sample, plain)
-    assert live_recordings() - others <= cache.MAX_MAKEUPS
+    assert live_recordings() - others <= cache.MAX_SIGNATURES
     assert not any(weight() is not None for weight in dead)
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import stretto
 from stretto import _core
-from stretto.cli.bench.rows import ERROR_BOUNDS
-from stretto.cli.seeded import build_unet, seed_weights
+from stretto.bench.rows import ERROR_BOUNDS
+from stretto.loading.seeded import build_unet, seed_weights
 from support import relative_error
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -9,8 +9,8 @@ from transformers.utils.import_utils import is_tracing
 
 import stretto
 from families import decoders, parts
-from stretto.cli.seeded import build_text_encoder
 from stretto.integrations.transformers import tracing_announced
+from stretto.loading.seeded import build_text_encoder
 from support import assert_all_native, assert_close, eager, recordings, relative_error
 
 pytestmark = pytest.mark.usefixtures("no_grad")

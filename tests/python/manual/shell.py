@@ -13,9 +13,9 @@ from unittest import mock
 
 from manual.pages import ROOT
 from stretto import cli
-from stretto.cli.bench import schedule, worker
-from stretto.cli.bench.presets import PRESETS
-from stretto.cli.bench.rows import ROW_NAMED
+from stretto.bench import schedule, worker
+from stretto.bench.presets import PRESETS
+from stretto.bench.rows import ROW_NAMED
 
 if sys.version_info >= (3, 11):
     import tomllib

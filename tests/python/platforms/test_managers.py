@@ -91,7 +91,7 @@ def test_the_command_line_can_name_an_extensions_device(machine, extension):
     extension("gcu")
     code = """
 import pytest
-from stretto.cli.pipelines import UsageError, choose_device
+from stretto.loading.devices import UsageError, choose_device
 assert [str(choose_device(name)) for name in ("gcu", "gcu:1", "cpu")] == ["gcu:0", "gcu:1", "cpu"]
 with pytest.raises(UsageError, match="one of the visible ones"):
     choose_device("gcu:99")

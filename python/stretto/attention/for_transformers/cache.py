@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
-from stretto.attention import checks
+from stretto.attention.common import checks
 from stretto.attention.for_transformers.deferred import Deferred
 from stretto.attention.for_transformers.rows import Rows, Update
 

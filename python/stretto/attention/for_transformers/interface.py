@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, masking_utils
 from stretto.attention.for_transformers import arguments
 from stretto.attention.for_transformers.deferred import Deferred, materialised
 from stretto.attention.functional import scaled_dot_product_attention
-from stretto.log import logger
+from stretto.base.log import logger
 
 # In transformers 5.5 these claim to take boolean masks, and then add to them or lose causality without one.
 _ADD_TO_MASKS = ("doge", "glm_moe_dsa")

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.attention import block, dense, page_gathering, pool
-from stretto.attention.pages import Batch
-from stretto.log import logger
+from stretto.attention.common import dense
+from stretto.attention.common.pages import Batch
+from stretto.attention.paged import block, page_gathering, pool
+from stretto.base.log import logger
 
 # Rows that agree to this much of their largest element, in every layer, differ only in float32's rounding.
 _TWIN_TOLERANCE = 1e-5

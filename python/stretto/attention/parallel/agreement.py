@@ -50,15 +50,15 @@ def agree_on_call(
 
 
 def describe_weights(model: nn.Module) -> int:
-    """A checksum of their names, their shapes and the start of each, and of the adapters' strengths."""
+    """A checksum of their names, their shapes and the start of each, and of the adapters' scales."""
     notes: list[Any] = []
     samples: dict[torch.device, list[Tensor]] = {}
     members = list(model.named_modules())
     has_values = not any(hooks.parks_on_disk(module) for _, module in members)
     for path, module in members:
         if peft.is_adapted_layer(module):
-            strengths = [float(holder[key]) for holder, key in peft.strength_slots(module)]
-            notes.append((peft.describe_adapters(module), strengths))
+            scales = [float(holder[key]) for holder, key in peft.scale_slots(module)]
+            notes.append((peft.describe_adapters(module), scales))
         for name, weight in module._parameters.items():
             if weight is None:
                 continue

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from stretto.attention import checks, modes, registry
+from stretto.attention import registry
+from stretto.attention.common import checks, modes
 from stretto.attention.functional import scaled_dot_product_attention
 from stretto.attention.parallel import agreement, ring, ulysses
 from stretto.attention.parallel.ranks import Ranks, length, shares, spans

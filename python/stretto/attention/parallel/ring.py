@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stretto.attention.merging import combine
+from stretto.attention.common.merging import combine
 from stretto.attention.parallel.ranks import Ranks, length
 
 # From the rank that owns some keys, those keys and their values: the output and its log-sum-exp, or None if

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from stretto import devices
-from stretto.capture.builder import MAX_FOLDED_ELEMENTS, Builder, Spec, Value
+from stretto.base import devices
+from stretto.capture.lowering.builder import MAX_FOLDED_ELEMENTS, Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
 from stretto.capture.signals import Unsupported

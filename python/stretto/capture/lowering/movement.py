@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from stretto.capture.builder import Builder, Spec, Value
+from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.programs import converted
 from stretto.capture.lowering.registry import Call, lowers
-from stretto.capture.signals import Split, Unsupported
+from stretto.capture.signals import GraphBreak, Unsupported
 
 
 def _join(call: Call, parts: Sequence[Value], dim: int) -> Value:
@@ -99,7 +99,7 @@ def _embedding(call: Call, table: Value, indices: Value, *_: Any) -> Value:
 
 @lowers("embedding_bag")
 def _embedding_bag(call: Call, *_: Any, **__: Any) -> Value:
-    raise Split("it uses embedding_bag, whose fake kernel gives other shapes than the real one")
+    raise GraphBreak("it uses embedding_bag, whose fake kernel gives other shapes than the real one")
 
 
 @lowers("index.Tensor")

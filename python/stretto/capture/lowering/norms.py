@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from stretto.capture.builder import Builder, Spec, Value
+from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
-from stretto.capture.signals import Split, Unsupported
+from stretto.capture.signals import GraphBreak, Unsupported
 
 
 def _check_parameters(x: Value, *parameters: Value | None) -> None:
@@ -83,7 +83,7 @@ def _batch_norm(
     cudnn_enabled: bool = True,
 ) -> Value:
     if training and (mean or variance):  # a write that the operator's schema does not declare
-        raise Split("it updates the running statistics of a batch norm")
+        raise GraphBreak("it updates the running statistics of a batch norm")
     if not mean or not variance or len(call.results) > 1:
         raise Unsupported("no kernel for batch norm with the batch's own statistics")
     _check_parameters(x, weight, bias, mean, variance)

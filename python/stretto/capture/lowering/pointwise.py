@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stretto import devices
-from stretto.capture.builder import ROUNDINGS, Value
+from stretto.base import devices
 from stretto.capture.lowering import complex_numbers
+from stretto.capture.lowering.builder import ROUNDINGS, Value
 from stretto.capture.lowering.programs import Expression, converted, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers
 from stretto.capture.signals import Unsupported

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from stretto.capture.builder import Builder, Spec, Value
+from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
 from stretto.capture.signals import Unsupported

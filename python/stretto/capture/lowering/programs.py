@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stretto.capture.builder import ROUNDINGS, Builder, Closure, Spec, Value
+from stretto.capture.lowering.builder import ROUNDINGS, Builder, Closure, Spec, Value
 from stretto.capture.signals import Unsupported
 
 Expression = Any  # a Value, a number, or a tuple of a scalar operator's name and its operands

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from stretto import devices
-from stretto.capture.builder import Builder, Spec, Value
+from stretto.base import devices
+from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.movement import gather
 from stretto.capture.lowering.programs import Expression, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from stretto.capture.builder import Builder, Closure, Spec, Value
+from stretto.capture.lowering.builder import Builder, Closure, Spec, Value
 
 # A rule takes a Call, then the operator's arguments with Values for tensors. It returns the result's Value,
 # or a list if there are several results, or raises Unsupported before it adds a node.

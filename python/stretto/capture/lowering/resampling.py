@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stretto.capture.builder import Spec, Value
+from stretto.capture.lowering.builder import Spec, Value
 from stretto.capture.lowering.registry import Call, lowers
 from stretto.capture.signals import Unsupported
 

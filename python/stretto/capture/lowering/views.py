@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from stretto.capture.aliases import AsComplex, AsReal, Expand, Permute, Reshape, Slice, Step
-from stretto.capture.builder import Shape
+from stretto.capture.lowering.aliases import AsComplex, AsReal, Expand, Permute, Reshape, Slice, Step
+from stretto.capture.lowering.builder import Shape
 
 Steps = list[list[Step]]
 

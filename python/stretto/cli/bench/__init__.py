@@ -1,5 +1,1 @@
-"""`stretto bench`: Stretto and its peers on the same weights, inputs and threads.
-
-`command` parses, `schedule` starts one `worker` process at a time, a worker drives one of the `engines`, and
-`summary` turns the samples into the document that `table` and `chart` show.
-"""
+"""The arguments of `stretto bench` and its subjects. The benchmarks themselves are in `stretto.bench`."""

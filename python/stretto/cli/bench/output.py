@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from stretto.base.errors import UsageError
+from stretto.base.files import write_text
 from stretto.cli import arguments
-from stretto.cli.errors import UsageError
-from stretto.files import write_text
 
 _STANDARD_OUTPUT = "-"
 

@@ -4,10 +4,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from typing import NoReturn
 
+from stretto.base.errors import UsageError
+from stretto.bench.presets import PRESETS, Shape
+from stretto.bench.presets.preset import FRAMES_PER_LATENT
 from stretto.cli import arguments
-from stretto.cli.bench.presets import PRESETS, Shape
-from stretto.cli.bench.presets.preset import FRAMES_PER_LATENT
-from stretto.cli.errors import UsageError
 
 _FULL = "full"
 _LARGEST_SIDE = 2048

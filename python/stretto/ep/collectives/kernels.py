@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stretto.cuda import library, self_check
 from stretto.ep.collectives import formats, routing
 from stretto.ep.collectives.transfers import as_bytes, from_bytes
+from stretto.runtime.cuda import library, self_check
 
 
 def _exactly(

@@ -52,13 +52,13 @@ def dispatch(
         "number of experts": experts,
         "cast": cast,
     }
-    meeting = link.meet(terms, outgoing)
-    receive = link.send(meeting)
+    handshake = link.shake_hands(terms, outgoing)
+    receive = link.send(handshake)
 
     own, room = experts_of(link.rank, link.size, experts), link.size * most
     pairs = _keys(topk_idx, owners, experts)[topk_idx >= 0].unique()
     pair_counts = torch.bincount(pairs // max(len(x) * experts, 1), minlength=link.size)
-    route = Route(meeting.number, experts, (len(own), room, x.shape[1]), pairs, pair_counts)
+    route = Route(handshake.number, experts, (len(own), room, x.shape[1]), pairs, pair_counts)
 
     def finish() -> None:
         rows, joined = receive(waits)
@@ -130,7 +130,7 @@ def combine(
         "use_logfmt": logfmt,
         "handle": route.number,
     }
-    receive = link.send(link.meet(terms, outgoing))
+    receive = link.send(link.shake_hands(terms, outgoing))
     (owners, places), weights, hidden = pairs, topk_weights.clone(), x.shape[2]
     sums = x.new_empty(len(weights), hidden) if out is None else out
 

@@ -53,9 +53,9 @@ def dispatch(
     if topk_idx is None:
         outgoing.append(Rows(per_expert, [len(experts_of(r, link.size, experts)) for r in range(link.size)]))
     terms = _terms("dispatch", x=x, scales=scales, topk_idx=topk_idx, topk_weights=topk_weights)
-    meeting = link.meet(terms | {"number of experts": experts}, outgoing, worst=worst)
-    _check_room(link.rank, meeting.cards)
-    rows, joined, *counted = link.send(meeting)(None)
+    handshake = link.shake_hands(terms | {"number of experts": experts}, outgoing, worst=worst)
+    _check_room(link.rank, handshake.headers)
+    rows, joined, *counted = link.send(handshake)(None)
 
     padding = max(0, worst - len(rows.data))
     tokens, scales, topk_idx, topk_weights = routing.split_columns(_padded(joined.data, padding), columns)
@@ -70,8 +70,10 @@ def dispatch(
         counts = torch.bincount(topk_idx.flatten() + 1, minlength=len(own) + 1)[1:]
         if topk_weights is not None:
             topk_weights.masked_fill_(topk_idx < 0, 0)
-    present = meeting.cards.keys() - link.lost
-    matrix = [meeting.cards[r]["counts"][0] if r in present else [0] * link.size for r in range(link.size)]
+    present = handshake.headers.keys() - link.lost
+    matrix = [
+        handshake.headers[r]["counts"][0] if r in present else [0] * link.size for r in range(link.size)
+    ]
     return Dispatched(
         from_bytes(_padded(rows.data, padding), x),
         scales,
@@ -80,7 +82,7 @@ def dispatch(
         counts.tolist,
         tokens.new_tensor(matrix).cumsum(0, dtype=torch.int32),
         tokens,
-        Route(meeting.number, len(x), sent.only(present), rows.counts, len(tokens)),
+        Route(handshake.number, len(x), sent.only(present), rows.counts, len(tokens)),
         None,
     )
 
@@ -89,7 +91,7 @@ def replay(link: Link, x: Tensor, scales: Tensor | None, route: Route) -> list[T
     terms = _terms("dispatch with a handle", x=x, scales=scales) | {"handle": route.number}
     given = [each for each in (x, scales) if each is not None]
     outgoing = [Rows(kernels.pack(as_bytes(each), route.sent.data), route.sent.counts) for each in given]
-    received = link.send(link.meet(terms, outgoing))(None)
+    received = link.send(link.shake_hands(terms, outgoing))(None)
     results: list[Tensor | None] = [None, None]
     for index, (rows, like) in enumerate(zip(received, given, strict=True)):
         data = rows.data
@@ -106,7 +108,7 @@ def combine(
     terms = _terms("combine", x=x, topk_weights=topk_weights) | {"handle": route.number}
     given = [each for each in (x, topk_weights) if each is not None]
     outgoing = [Rows(each[: sum(route.arrived)], route.arrived) for each in given]
-    received = link.send(link.meet(terms, outgoing))(None)
+    received = link.send(link.shake_hands(terms, outgoing))(None)
     # A rank that has left since has sent nothing.
     tokens = [each[:count] for each, count in zip(route.sent.of_each_rank(), received[0].counts, strict=True)]
     weights = (
@@ -119,13 +121,13 @@ def _terms(call: str, **tensors: Tensor | None) -> dict[str, Any]:
     return {"call": call} | {f"form of {name}": routing.kind_of(each) for name, each in tensors.items()}
 
 
-def _check_room(own: int, cards: dict[int, dict[str, Any]]) -> None:
+def _check_room(own: int, headers: dict[int, dict[str, Any]]) -> None:
     problems = {}
-    for rank, card in cards.items():
-        rows = sum(each["counts"][0][rank] for each in cards.values())
-        if 0 < card["worst"] < rows:
+    for rank, header in headers.items():
+        rows = sum(each["counts"][0][rank] for each in headers.values())
+        if 0 < header["worst"] < rows:
             problems[rank] = (
-                f"num_worst_tokens must be at least the {rows} rows that come; got {card['worst']}"
+                f"num_worst_tokens must be at least the {rows} rows that come; got {header['worst']}"
             )
     if own in problems:
         raise ValueError(problems[own])

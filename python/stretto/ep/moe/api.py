@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from stretto.capture.ledger import Ledger
+from stretto.base.stats import Stats
 from stretto.ep.balancing import rebalance_experts
 from stretto.ep.buffer import Buffer
 from stretto.ep.experts import describe
@@ -57,9 +57,9 @@ def parallelize(model: Model, group: Any = None, *, buffer: Buffer | None = None
 
 def shard(model: nn.Module, found: dict[str, nn.Module], count: int, ranks: Ranks) -> None:
     """For modules that already hold only this rank's share of `count` experts."""
-    placement, ledger = Placement(range(count), ranks.count), Ledger(type(model).__name__)
-    layers = [Layer(name, module, placement, ledger) for name, module in found.items()]
-    Shards(ranks, layers, ledger).install(model)
+    placement, stats = Placement(range(count), ranks.count), Stats(type(model).__name__)
+    layers = [Layer(name, module, placement, stats) for name, module in found.items()]
+    Shards(ranks, layers, stats).install(model)
 
 
 def serving(model: nn.Module) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from stretto.capture.ledger import Ledger, Work
+from stretto.base.stats import Stats, Work
 from stretto.ep.experts import FLOATS, check_rows
 from stretto.ep.moe import modules
 from stretto.ep.moe.placement import Placement
@@ -14,13 +14,13 @@ from stretto.ep.moe.ranks import Ranks
 
 
 class Layer:
-    def __init__(self, name: str, module: nn.Module, placement: Placement, ledger: Ledger) -> None:
+    def __init__(self, name: str, module: nn.Module, placement: Placement, stats: Stats) -> None:
         self.name = name
         self.module = module
         self.placement = placement
         self.hidden = modules.as_experts(module).first.shape[2]
         self.load = torch.zeros(placement.count, dtype=torch.int64, device="cpu")  # of this rank's tokens
-        self._ledger = ledger
+        self._stats = stats
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -50,7 +50,7 @@ class Layer:
         out = experts.run(x, slots, topk_weights)
         seconds, obstacle = time.perf_counter() - start, experts.obstacle(x, topk_weights) or ""
         flops = 2 * pairs * (experts.first.shape[1:].numel() + experts.second.shape[1:].numel())
-        self._ledger.add_call(
+        self._stats.add_call(
             [Work("experts", "", self.name, not obstacle, obstacle, flops, flops, 0)], [seconds], start
         )
         return out

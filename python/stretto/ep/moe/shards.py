@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from stretto.capture.ledger import Ledger
+from stretto.base.stats import Stats
 from stretto.ep import autograd
 from stretto.ep.experts import FLOATS
 from stretto.ep.moe.layer import Layer
@@ -34,10 +34,10 @@ class _Request(NamedTuple):
 
 
 class Shards:
-    def __init__(self, ranks: Ranks, layers: list[Layer], ledger: Ledger) -> None:
+    def __init__(self, ranks: Ranks, layers: list[Layer], stats: Stats) -> None:
         self.ranks = ranks
         self.layers = layers
-        self.ledger = ledger  # for stretto.explain
+        self.stats = stats  # for stretto.explain
         self._idle = _Request(len(layers))
         self._lock = threading.RLock()
         self._depth = 0

@@ -34,12 +34,14 @@ class TokenStates {
     for (int64_t i = 0; i < rows_.rows; ++i) rows[i * rows_.pitch] = cpu::kHidden;
   }
 
-  static int64_t state_size(const TiledAttention& tiled) { return tiled.attender().scoring().value_size + 2; }
+  static int64_t state_size(const TiledAttention& tiled) {
+    return tiled.attention_kernel().scoring().value_size + 2;
+  }
 
   void add(std::span<const int64_t> members, std::span<const int64_t> tiles) const {
     const Range all{0, std::ssize(members)};
     if (all.count == 0) return;
-    const int64_t step = even_block(all.count, cpu::Attender::task_queries(tiled_.micro()), width_);
+    const int64_t step = even_block(all.count, cpu::AttentionKernel::task_queries(tiled_.micro()), width_);
     for (int64_t index = 0; index < all.blocks(step); ++index) {
       const Range group = all.block(index, step);
       QueryPanel storage[cpu::kMaxPanels];
@@ -56,8 +58,8 @@ class TokenStates {
     for (int64_t i = 0; i < all.blocks(width_); ++i) {
       const Range own = all.block(i, width_);
       QueryPanel panel = tiled_.begin(head_, 0, tokens_.subspan(own.begin, own.count));
-      tiled_.attender().resume(panel,
-                               source_of(Block{rows_.data + own.begin * rows_.pitch, rows_.pitch, 0, 0}));
+      tiled_.attention_kernel().resume(
+          panel, source_of(Block{rows_.data + own.begin * rows_.pitch, rows_.pitch, 0, 0}));
       tiled_.finish(head_, panel, &tokens_[own.begin]);
     }
   }
@@ -67,13 +69,14 @@ class TokenStates {
     int64_t tokens[cpu::kTaskQueries];
     std::transform(members.begin(), members.end(), tokens, [&](int64_t member) { return tokens_[member]; });
     QueryPanel panel = tiled_.begin(head_, slot, {tokens, members.size()});
-    const Block scratch = tiled_.attender().rows(head_.thread, panel.count, rows_.cols);
-    tiled_.attender().resume(panel, gather_rows(tiled_.micro(), source_of(rows_), members.data(), scratch));
+    const Block scratch = tiled_.attention_kernel().rows(head_.thread, panel.count, rows_.cols);
+    tiled_.attention_kernel().resume(panel,
+                                     gather_rows(tiled_.micro(), source_of(rows_), members.data(), scratch));
     return panel;
   }
 
   void save(const QueryPanel& panel, const int64_t* members) const {
-    const Block scratch = tiled_.attender().rows(head_.thread, panel.count, rows_.cols);
+    const Block scratch = tiled_.attention_kernel().rows(head_.thread, panel.count, rows_.cols);
     tiled_.micro().convert(transposed(source_of(panel.state)), scratch, scratch.cols);
     for (int64_t i = 0; i < panel.count; ++i)
       std::copy_n(scratch.data + i * scratch.pitch, scratch.cols, rows_.data + members[i] * rows_.pitch);

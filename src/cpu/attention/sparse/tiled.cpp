@@ -26,13 +26,13 @@ class OrderedKeys final : public KeyReader {
 };
 
 /// Tiles are short, and their queries few, so they count as hiding keys.
-AttentionKernels kernels_for(const Call& call, const attention::Operands& operands,
-                             const AttentionSizes& sizes) {
-  return attention_kernels(call.target().micro, {.precision = operands.precision,
-                                                 .dtype = sizes.scoring.dtype,
-                                                 .queries = sizes.queries,
-                                                 .head_size = sizes.scoring.key_size,
-                                                 .wants_lse = sizes.scoring.wants_lse});
+AttentionMicrokernels kernels_for(const Call& call, const attention::Operands& operands,
+                                  const AttentionSizes& sizes) {
+  return attention_microkernels(call.target().micro, {.precision = operands.precision,
+                                                      .dtype = sizes.scoring.dtype,
+                                                      .queries = sizes.queries,
+                                                      .head_size = sizes.scoring.key_size,
+                                                      .wants_lse = sizes.scoring.wants_lse});
 }
 
 }  // namespace
@@ -45,13 +45,13 @@ TiledAttention::TiledAttention(Call& call, const attention::Operands& operands, 
       keys_(keys),
       key_counts_(key_counts),
       kernels_(kernels_for(call, operands, sizes)),
-      attender_(call.target(), kernels_, sizes.scoring,
-                {kBlockKeys, Attender::task_queries(call.target().micro)}, workspace_) {
+      attention_kernel_(call.target(), kernels_, sizes.scoring,
+                        {kBlockKeys, AttentionKernel::task_queries(call.target().micro)}, workspace_) {
   for (int64_t tile = 0; tile < keys.count(); ++tile) {
-    const int64_t size = Attender::block_keys(kernels_, keys[tile].count);
+    const int64_t size = AttentionKernel::block_keys(kernels_, keys[tile].count);
     for (int64_t block = 0; block < keys[tile].blocks(size); ++block) {
       blocks_.push_back({keys[tile].block(block, size), head_words_});
-      head_words_ += attender_.packed_words(blocks_.back().positions.count);
+      head_words_ += attention_kernel_.packed_words(blocks_.back().positions.count);
     }
     first_blocks_.push_back(std::ssize(blocks_));
   }
@@ -80,8 +80,8 @@ void TiledAttention::run(int64_t tasks, const std::function<void(const Head&, in
       const auto& [positions, offset] = blocks_[task % blocks];
       const Range keys{positions.begin, packed(head, batch, task % blocks).count};
       if (keys.count > 0)
-        attender_.pack({launch, thread}, reader, {batch, unit % sizes_.key_heads, keys}, nullptr,
-                       head + offset);
+        attention_kernel_.pack({launch, thread}, reader, {batch, unit % sizes_.key_heads, keys}, nullptr,
+                               head + offset);
     });
     launch.workers.for_each(wave.count * group * tasks, [&](int64_t task, int thread) {
       const FlushToZero guard;
@@ -99,17 +99,17 @@ void TiledAttention::run(int64_t tasks, const std::function<void(const Head&, in
 QueryPanel TiledAttention::begin(const Head& head, int64_t slot, std::span<const int64_t> tokens) const {
   const Source queries =
       gather_rows(micro(), Heads(operands_.query).rows(head.batch, head.index, 0), tokens.data(),
-                  attender_.rows(head.thread, std::ssize(tokens), sizes_.scoring.key_size));
-  return attender_.begin(head.thread, slot, queries, std::ssize(tokens));
+                  attention_kernel_.rows(head.thread, std::ssize(tokens), sizes_.scoring.key_size));
+  return attention_kernel_.begin(head.thread, slot, queries, std::ssize(tokens));
 }
 
 void TiledAttention::add(const Head& head, std::span<QueryPanel> panels,
                          std::span<const int64_t> tiles) const {
   PackedKeys current{nullptr, 0};
   const auto move_to = [&](PackedKeys next) {
-    Prefetch ahead = attender_.prefetch(next, std::ssize(panels), current.count);
+    Prefetch ahead = attention_kernel_.prefetch(next, std::ssize(panels), current.count);
     for (QueryPanel& panel : panels.first(current.count > 0 ? panels.size() : 0))
-      attender_.add(head.thread, panel, current, {0, current.count}, nullptr, ahead);
+      attention_kernel_.add(head.thread, panel, current, {0, current.count}, nullptr, ahead);
     current = next;
   };
   for (const int64_t tile : tiles) {
@@ -121,9 +121,9 @@ void TiledAttention::add(const Head& head, std::span<QueryPanel> panels,
 
 void TiledAttention::finish(const Head& head, const QueryPanel& panel, const int64_t* tokens,
                             const std::function<void(const Block&)>& adjust) const {
-  const Block rows = attender_.rows(head.thread, panel.count, sizes_.scoring.value_size);
+  const Block rows = attention_kernel_.rows(head.thread, panel.count, sizes_.scoring.value_size);
   float lse[kTaskQueries];
-  attender_.finish(panel, rows, operands_.lse ? lse : nullptr);
+  attention_kernel_.finish(panel, rows, operands_.lse ? lse : nullptr);
   if (adjust) adjust(rows);
   const Heads out(operands_.out);
   for (int64_t r = 0; r < rows.rows; ++r) {
@@ -139,7 +139,7 @@ void attend_by_tile(TiledAttention& tiled, const TokenTiles& queries, const Choo
   const int64_t width = tiled.micro().panel_width;
   std::vector<std::pair<int64_t, Range>> tasks;
   for (int64_t tile = 0; tile < queries.count(); ++tile) {
-    const int64_t size = even_block(queries[tile].count, Attender::task_queries(tiled.micro()), width);
+    const int64_t size = even_block(queries[tile].count, AttentionKernel::task_queries(tiled.micro()), width);
     for (int64_t part = 0; part < queries[tile].blocks(size); ++part)
       tasks.emplace_back(tile, queries[tile].block(part, size));
   }

@@ -3,7 +3,7 @@
 #include <functional>
 #include <span>
 
-#include "cpu/attention/attender.h"
+#include "cpu/attention/attention_kernel.h"
 #include "cpu/attention/sparse/tiling.h"
 #include "cpu/call.h"
 
@@ -14,7 +14,7 @@ class TiledAttention {
  public:
   /// One query head, on the thread that works on it.
   struct Head {
-    Attender::Thread thread;
+    AttentionKernel::Thread thread;
     int64_t batch;
     int64_t index;
     const Word* packed;
@@ -24,8 +24,8 @@ class TiledAttention {
   TiledAttention(Call& call, const attention::Operands& operands, const AttentionSizes& sizes,
                  const TokenTiles& keys, const Dims& key_counts);
 
-  [[nodiscard]] const Microkernels& micro() const { return attender_.micro(); }
-  [[nodiscard]] const Attender& attender() const { return attender_; }
+  [[nodiscard]] const Microkernels& micro() const { return attention_kernel_.micro(); }
+  [[nodiscard]] const AttentionKernel& attention_kernel() const { return attention_kernel_; }
   /// To reserve more in, before run().
   [[nodiscard]] Workspace& workspace() { return workspace_; }
 
@@ -53,8 +53,8 @@ class TiledAttention {
   const TokenTiles& keys_;
   const Dims& key_counts_;
   Workspace workspace_;
-  AttentionKernels kernels_;
-  Attender attender_;
+  AttentionMicrokernels kernels_;
+  AttentionKernel attention_kernel_;
   std::vector<KeyBlock> blocks_;
   Dims first_blocks_ = {0};  ///< of each tile
   int64_t head_words_ = 0;

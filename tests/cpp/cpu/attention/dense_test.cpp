@@ -181,10 +181,10 @@ TEST(DenseAttention, WhatDoesNotFitIsRefusedByName) {
   EXPECT_CONTAINS(packed({}, {}), "query_starts must have one entry more");
 }
 
-class NarrowAttention : public OnEachMachine {};
-INSTANTIATE_TEST_SUITE_P(On, NarrowAttention, ::testing::ValuesIn(machines()), machine_name);
+class LowPrecisionAttention : public OnEachMachine {};
+INSTANTIATE_TEST_SUITE_P(On, LowPrecisionAttention, ::testing::ValuesIn(machines()), machine_name);
 
-TEST_P(NarrowAttention, SixteenAndEightBitProductsTakeEveryOption) {
+TEST_P(LowPrecisionAttention, SixteenAndEightBitProductsTakeEveryOption) {
   for_seeds(12, [&](Model& m) {
     AttentionShape shape = random_shape(m, m.pick(48, 70));
     shape.batch = shape.key_heads = 1;
@@ -195,7 +195,7 @@ TEST_P(NarrowAttention, SixteenAndEightBitProductsTakeEveryOption) {
   });
 }
 
-TEST_P(NarrowAttention, LogSumExpOfBfloat16InputsIsGoodToFloat32) {
+TEST_P(LowPrecisionAttention, LogSumExpOfBfloat16InputsIsGoodToFloat32) {
   Model m;
   AttentionCase c(m, {.queries = 50, .keys = 333, .key_size = 64, .dtype = DType::kBFloat16});
   const std::vector<Numbers> expected =
@@ -204,7 +204,7 @@ TEST_P(NarrowAttention, LogSumExpOfBfloat16InputsIsGoodToFloat32) {
   EXPECT_LT(relative_error({c.lse.numbers()}, {expected[1]}), 3e-7);
 }
 
-TEST_P(NarrowAttention, SmoothingCancelsLargeOffsetsOfTheKeysWhateverThePaddingHolds) {
+TEST_P(LowPrecisionAttention, SmoothingCancelsLargeOffsetsOfTheKeysWhateverThePaddingHolds) {
   Model m;
   AttentionCase c(m, {.queries = 40, .keys = 400, .key_size = 64, .deviation = 1});
   const Numbers keys = c.key.numbers();

@@ -108,10 +108,10 @@ TEST(PagedAttention, AnyCacheGivesTheDenseResultAndNoUnusedSlotIsRead) {
   });
 }
 
-class NarrowPagedAttention : public OnEachMachine {};
-INSTANTIATE_TEST_SUITE_P(On, NarrowPagedAttention, ::testing::ValuesIn(machines()), machine_name);
+class LowPrecisionPagedAttention : public OnEachMachine {};
+INSTANTIATE_TEST_SUITE_P(On, LowPrecisionPagedAttention, ::testing::ValuesIn(machines()), machine_name);
 
-TEST_P(NarrowPagedAttention, Bfloat16QueriesDoNotRoundAnotherKindOfCache) {
+TEST_P(LowPrecisionPagedAttention, Bfloat16QueriesDoNotRoundAnotherKindOfCache) {
   constexpr int64_t kQueries = 40;
   constexpr int64_t kKeys = 90;
   for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {

@@ -324,10 +324,10 @@ TEST(SparseAttention, WhatDoesNotFitIsRefusedByName) {
       "gate must have shape");
 }
 
-class NarrowSparseAttention : public OnEachMachine {};
-INSTANTIATE_TEST_SUITE_P(On, NarrowSparseAttention, ::testing::ValuesIn(machines()), machine_name);
+class LowPrecisionSparseAttention : public OnEachMachine {};
+INSTANTIATE_TEST_SUITE_P(On, LowPrecisionSparseAttention, ::testing::ValuesIn(machines()), machine_name);
 
-TEST_P(NarrowSparseAttention, SixteenBitProducts) {
+TEST_P(LowPrecisionSparseAttention, SixteenBitProducts) {
   for_seeds(3, [&](Model& m) {
     Clip clip = Clip::random(m, 50);
     check_sliding_tile(m, clip, Precision::kFast, 8e-3, GetParam().isa);

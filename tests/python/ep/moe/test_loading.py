@@ -7,7 +7,7 @@ import torch
 
 from moe_models import build, generate
 from stretto import ep
-from stretto.cli.bench import memory
+from stretto.bench import memory
 from stretto.ep.group import experts_of
 
 

@@ -34,8 +34,8 @@ def checkpoint(tmp_path):
 def test_under_torchrun(checkpoint, tmp_path):
     arguments, lines = checkpoint
     # Ranks meet in files: torch's TCP store listens on every interface, and asks DNS for names.
-    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meeting"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting, "--local-addr=127.0.0.1"]
+    handshake = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=handshake"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *handshake, "--local-addr=127.0.0.1"]
     script = [EXAMPLES / "moe_torchrun.py", "--init-method", f"file://{tmp_path}/store", *arguments]
     printed = subprocess.run(
         [*torchrun, "--nproc-per-node=2", *script],

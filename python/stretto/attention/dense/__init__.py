@@ -1,0 +1,1 @@
+"""Backends that attend to every key: PyTorch's, flash, int8 and the vendors'."""

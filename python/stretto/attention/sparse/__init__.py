@@ -1,0 +1,1 @@
+"""Backends for video that attend to some tiles of keys."""

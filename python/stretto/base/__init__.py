@@ -1,0 +1,1 @@
+"""What every other part uses: errors, logging, files, devices and statistics. It imports none of them."""

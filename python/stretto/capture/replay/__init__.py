@@ -1,0 +1,1 @@
+"""A finished recording: its options, its plans, and how a call's result is rebuilt."""

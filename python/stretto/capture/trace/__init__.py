@@ -1,0 +1,1 @@
+"""Runs a `forward` once on fake tensors, and follows its operators and its Python."""

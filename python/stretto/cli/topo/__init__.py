@@ -1,1 +1,0 @@
-"""`stretto topo`: a machine as a tree, a drawing or XML."""
