@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# CUTLASS is needed for its headers alone. In the environment itself, pip would report its missing dependencies.
+export CUTLASS_ROOT ?= $(CURDIR)/.venv/headers
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 CXX_SOURCES = $(shell find include src bindings tests/cpp examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -22,7 +24,7 @@ build: .venv/.tools
 .venv/.tools: constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --upgrade pip cmake ninja nanobind scikit-build-core setuptools-scm
-	$(PIP) --no-deps nvidia-cutlass
+	$(PIP) --no-deps --upgrade --target .venv/headers nvidia-cutlass
 	touch $@
 
 # The source distribution and a wheel, in dist/. The libraries that the wheel leaves out are PyTorch's.

@@ -94,7 +94,7 @@ def load_stretto(folder: Path, options: Namespace, precision: str) -> Draw:
     import torch
 
     import stretto
-    from stretto.generation.generator import draw
+    from stretto.generation import generator
     from stretto.loading import pipelines
 
     torch.set_num_threads(options.threads)
@@ -109,7 +109,7 @@ def load_stretto(folder: Path, options: Namespace, precision: str) -> Draw:
             return given[-1]
 
         settings = {"width": options.size, "height": options.size, "num_inference_steps": options.steps}
-        return draw(
+        return generator.draw(
             pipe, 0, prompt=PROMPT, guidance_scale=GUIDANCE, callback_on_step_end=on_step_end, **settings
         )[0]
 

@@ -11,7 +11,8 @@ from typing import IO, Any, NamedTuple
 
 from stretto.base import tracing
 from stretto.base.files import replacing
-from stretto.base.stats import Work, common_path, join_scopes
+from stretto.base.stats import common_path, join_scopes
+from stretto.base.work import Work
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 32  # of module paths

@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 
 # From the bottom up. A part may import those on earlier lines, and no others.
 LAYERS = [
-    ["_core", "_cuda"],
+    ["_core"],
+    ["_cuda"],
     ["base"],
     ["integrations", "migration", "platforms"],
     ["runtime", "topology", "ray"],

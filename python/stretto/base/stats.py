@@ -4,27 +4,15 @@ import itertools
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from stretto.base import pickling, tracing
 from stretto.base.locks import fork_safe_lock
 from stretto.base.report import Fallback, Operation, Report
+from stretto.base.work import Work
 
 # A detail names shapes, so each new size of image would add some for ever.
 MAX_OPERATIONS = 2048
-
-
-class Work(NamedTuple):
-    """One step of a plan, or one `forward` that ran in Python."""
-
-    name: str
-    detail: str
-    scope: str
-    native: bool
-    refusal: str
-    flops: float
-    executed_flops: float
-    tasks: int
 
 
 def join_scopes(outer: str, inner: str) -> str:

@@ -5,12 +5,10 @@ import time
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stretto.base.locks import fork_safe_lock
-
-if TYPE_CHECKING:
-    from stretto.base.stats import Work
+from stretto.base.work import Work
 
 # A step costs 8 bytes in memory and about 400 in the file, and Perfetto has to load that in a browser.
 MAX_STEPS = 500_000
@@ -21,7 +19,7 @@ COMMUNICATION = "communication"  # in place of a refusal, for a wait or a transf
 class Call(NamedTuple):
     component: str
     scope: str  # to which those of the steps are relative
-    steps: Sequence["Work"]  # shared with the plan
+    steps: Sequence[Work]  # shared with the plan
     times: Sequence[float]
     start: float
     end: float
@@ -52,7 +50,7 @@ def collecting(trace: Trace) -> Iterator[None]:
             traces = tuple(each for each in traces if each is not trace)
 
 
-def add(component: str, scope: str, steps: Sequence["Work"], times: Sequence[float], start: float) -> None:
+def add(component: str, scope: str, steps: Sequence[Work], times: Sequence[float], start: float) -> None:
     call = Call(component, scope, steps, array("d", times), start, time.perf_counter())
     thread = (threading.get_native_id(), threading.current_thread().name)
     with _lock:

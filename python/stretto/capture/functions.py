@@ -10,7 +10,8 @@ import torch
 from stretto.base import interrupts
 from stretto.base.log import logger
 from stretto.base.lru import LRU
-from stretto.base.stats import Stats, Work
+from stretto.base.stats import Stats
+from stretto.base.work import Work
 from stretto.capture.attempt import Refusal, record
 from stretto.capture.cache import Cache
 from stretto.capture.guards import keys

@@ -8,7 +8,7 @@ import torch
 
 from stretto.base.errors import FallbackError
 from stretto.base.layout import Layout
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.lowering.builder import as_tensors
 from stretto.capture.replay.override import Call
 from stretto.capture.trace import frames

@@ -17,7 +17,8 @@ from stretto.base import interrupts, pickling
 from stretto.base.errors import FallbackError
 from stretto.base.log import logger
 from stretto.base.lru import LRU
-from stretto.base.stats import Stats, Work
+from stretto.base.stats import Stats
+from stretto.base.work import Work
 from stretto.capture import entry, placement
 from stretto.capture.attempt import Attempt, Refusal, record
 from stretto.capture.cache import MAX_RECORDINGS, MAX_SIGNATURES, Cache, Moment, sample_weights

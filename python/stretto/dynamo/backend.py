@@ -10,7 +10,8 @@ from torch import fx, nn
 
 from stretto.base import log
 from stretto.base.errors import FallbackError
-from stretto.base.stats import Stats, Work
+from stretto.base.stats import Stats
+from stretto.base.work import Work
 from stretto.capture.cache import MAX_RECORDINGS
 from stretto.capture.functions import CompiledFunction, Declined
 from stretto.capture.guards import keys

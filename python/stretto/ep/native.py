@@ -14,7 +14,7 @@ from torch.utils.dlpack import to_dlpack
 from stretto import _core
 from stretto.base import tracing
 from stretto.base.calls import is_interruptible
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.ep import steps
 from stretto.ep.engine import Dispatched, Finish, LowLatencyDispatched, Settings
 from stretto.ep.group import Group, host_name

@@ -3,7 +3,7 @@
 import time
 
 from stretto.base import tracing
-from stretto.base.stats import Work
+from stretto.base.work import Work
 
 
 def step(name: str, detail: str) -> Work:

@@ -15,8 +15,6 @@ from stretto.platforms import streams
 if TYPE_CHECKING:
     import torch
 
-    from stretto.platforms.interface import Platform
-
 
 def _ray_ids(resource: str | None) -> list[str] | None:
     """What Ray has assigned to this task or actor, or None outside one."""
@@ -41,7 +39,7 @@ def _local_rank() -> int | None:
 class DeviceManager:
     """For a platform whose module in torch, such as `torch.cuda`, has devices and streams."""
 
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Any) -> None:
         self._platform = platform
 
     def is_available(self) -> bool:

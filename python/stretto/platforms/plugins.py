@@ -32,7 +32,7 @@ def installed(group: str = GROUP) -> list[EntryPoint]:
     return [found[key] for key in sorted(found)]
 
 
-def run_self_tests(entry: EntryPoint) -> tuple[Platform | None, Status]:
+def examine(entry: EntryPoint) -> tuple[Platform | None, Status]:
     """A plugin that is malformed, raises or hangs gives no platform, and a status that says why."""
     # Another thread would wait for the import that is waiting for it.
     outcome = _attempt(entry) if _is_being_imported(entry) else _within(_core.probe_timeout(), entry)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stretto import _core
 from stretto.base import devices, tracing
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.runtime import graphs
 from stretto.runtime.cuda import library, self_check
 from stretto.runtime.cuda.engine import CudaEngine

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stretto import _core
 from stretto.base.layout import Layout
-from stretto.base.stats import Work
+from stretto.base.work import Work
 
 # host(call, *inputs) runs the operator that a node was recorded from.
 Host = Callable[..., list[Tensor]]

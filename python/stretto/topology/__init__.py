@@ -166,10 +166,9 @@ def _devices_in_turn(topology: Topology, ranks: int) -> list[str | None]:
     from stretto.platforms import managers, selection
 
     names = {part.name for part in topology.parts}
-    ids = [
-        device.bus_id if device.bus_id in names else None for device in selection.current().platform.devices
-    ] or [None]
-    if managers._ray_ids(current_platform.ray_resource):
+    platform = selection.current().platform
+    ids = [device.bus_id if device.bus_id in names else None for device in platform.devices] or [None]
+    if managers._ray_ids(platform.ray_resource):
         # Ray Train shows each worker the devices of all, and orders the ranks by their devices.
         return [ids[rank * len(ids) // ranks] for rank in range(ranks)]
     return [ids[rank % len(ids)] for rank in range(ranks)]

@@ -1,6 +1,7 @@
 """The reduced precisions, and models loaded in half types, against fp32 eager."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ def half_errors(module, args, dtype):
 
 @pytest.fixture(scope="module")
 def unet():
-    """Wide enough that every narrow kernel is chosen."""
+    """Wide enough that every low-precision kernel is chosen."""
     return build_unet("tiny", block_out_channels=(128, 160))
 
 
@@ -55,6 +56,26 @@ def unet_arguments(unet):
 def test_each_precision_keeps_its_bound(unet):
     found = errors(unet, unet_arguments(unet))
     assert all(found[name] < bound for name, bound in ERROR_BOUNDS.items()), found
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "arithmetic"),
+    [
+        (torch.float32, "fast", "in (bf16|int16)"),
+        (torch.float32, "int8", "in int8"),
+        (torch.bfloat16, "exact", "in (bf16|int16)"),
+        (torch.float16, "exact", "in int16"),
+    ],
+)
+def test_the_bounds_are_kept_by_the_fast_arithmetic(unet, dtype, precision, arithmetic, monkeypatch):
+    if not {"avx512_vnni", "avx_vnni"} & set(_core.cpu_features()):
+        pytest.skip("this CPU has no integer dot products")
+    monkeypatch.setenv("STRETTO_PRODUCTS", "stretto")
+    module = compiled_copy(unet, precision=precision).to(dtype)
+    module(*cast(unet_arguments(unet), dtype))
+    linear = [each for each in stretto.explain(module).operations if each.name == "linear"]
+    fast = sum(each.flops for each in linear if re.search(arithmetic, each.detail))
+    assert fast > 0.8 * sum(each.flops for each in linear)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

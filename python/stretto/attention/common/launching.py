@@ -9,7 +9,7 @@ from stretto import _core
 from stretto.attention.common import kernels
 from stretto.attention.common.backend import Attention
 from stretto.base import tracing
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.trace import frames
 
 

@@ -17,7 +17,7 @@ from stretto.attention.sparse.sliding_tile import SlidingTileAttention
 from stretto.attention.sparse.video_sparse import VideoSparseAttention
 from stretto.base.layout import Layout
 from stretto.base.log import logger
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.replay.override import Call
 from stretto.capture.steps import step
 from stretto.integrations.denoisers import Grid

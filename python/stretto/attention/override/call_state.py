@@ -16,7 +16,7 @@ from stretto.attention.parallel.ulysses import take
 from stretto.base import pickling
 from stretto.base.errors import FallbackError
 from stretto.base.layout import Layout
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.replay.override import Call
 from stretto.capture.steps import step
 from stretto.capture.trace import frames

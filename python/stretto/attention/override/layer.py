@@ -16,7 +16,7 @@ from stretto.attention.override.call_state import CallState
 from stretto.attention.parallel import ring, ulysses
 from stretto.attention.parallel.ranks import Ranks, length, shares
 from stretto.attention.parallel.ulysses import take
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.replay.override import Call
 from stretto.capture.steps import step
 from stretto.integrations import denoisers

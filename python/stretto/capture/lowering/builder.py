@@ -11,7 +11,7 @@ import torch
 
 from stretto import _core
 from stretto.base import devices
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.signals import GraphBreak
 
 # Nodes that depend on no argument or weight are computed once, here, by PyTorch. Position tables then match

@@ -11,7 +11,8 @@ from stretto.base import devices, interrupts
 from stretto.base.errors import FallbackError
 from stretto.base.log import logger
 from stretto.base.lru import LRU
-from stretto.base.stats import Stats, Work, common_path
+from stretto.base.stats import Stats, common_path
+from stretto.base.work import Work
 from stretto.capture.lowering.builder import Builder, as_tensors
 from stretto.capture.replay.options import Options
 from stretto.capture.replay.outputs import Outputs

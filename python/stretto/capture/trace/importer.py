@@ -9,7 +9,7 @@ import torch
 
 from stretto.base import devices
 from stretto.base.layout import Layout
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.guards import keys
 from stretto.capture.lowering import Call
 from stretto.capture.lowering.aliases import MAX_COPIES, Alias, Geometry, Memory, OpaqueView

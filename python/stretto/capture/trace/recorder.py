@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from stretto.base import devices, interrupts
 from stretto.base.layout import Layout
-from stretto.base.stats import Work
+from stretto.base.work import Work
 from stretto.capture.guards import scales
 from stretto.capture.lowering.builder import as_tensors
 from stretto.capture.lowering.operators import is_autocast, traits_of

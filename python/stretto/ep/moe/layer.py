@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from stretto.base.stats import Stats, Work
+from stretto.base.stats import Stats
+from stretto.base.work import Work
 from stretto.ep.experts import FLOATS, check_rows
 from stretto.ep.moe import modules
 from stretto.ep.moe.placement import Placement

@@ -2,13 +2,14 @@
 #include <cmath>
 
 #include "cpu/isa.h"
+#include "platform/cpu.h"
 #include "support/machines.h"
 #include "support/model.h"
 
 namespace stretto::testing {
 namespace {
 
-class Narrow : public OnEachMachine {
+class LowPrecision : public OnEachMachine {
  protected:
   static Plan plan(const Model& m, Precision precision, int threads = 1) {
     return {m.graph, {.threads = threads, .precision = precision, .isa = GetParam().isa}};
@@ -46,9 +47,27 @@ class Narrow : public OnEachMachine {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(On, Narrow, ::testing::ValuesIn(machines()), machine_name);
+INSTANTIATE_TEST_SUITE_P(On, LowPrecision, ::testing::ValuesIn(machines()), machine_name);
 
-TEST_P(Narrow, TheSelfCheckPassesEveryKernelAndFailsABrokenOne) {
+// The other tests expect whichever kernels were found, so they would pass if none were.
+TEST_P(LowPrecision, EveryKernelThatTheProcessorCanRunIsFound) {
+  const auto& [name, isa, emulated] = GetParam();
+  const CpuFeatures& cpu = cpu_features();
+  const auto imitates = [&](const char* feature) { return name.find(feature) != std::string::npos; };
+  const auto has = [&](const char* on, bool feature) { return emulated.empty() && isa == on && feature; };
+  const bool vnni = imitates("vnni") || has("avx512", cpu.avx512_vnni) || has("avx2", cpu.avx_vnni);
+  if (imitates("bf16") || imitates("amx") || has("avx512", cpu.avx512_bf16 && cpu.amd)) {
+    EXPECT_NE(kernels_.bfloat16, nullptr);
+  }
+  if (vnni || has("avx2", cpu.fast_madd)) {
+    EXPECT_NE(kernels_.int16, nullptr);
+  }
+  if (vnni || imitates("amx") || has("neon", cpu.neon_dot)) {
+    EXPECT_NE(kernels_.int8, nullptr);
+  }
+}
+
+TEST_P(LowPrecision, TheSelfCheckPassesEveryKernelAndFailsABrokenOne) {
   EXPECT_EQ(kernels_.rejected, 0);
   for (const cpu::MatmulKernel* kernel : {kernels_.bfloat16, kernels_.int16, kernels_.int8}) {
     if (kernel == nullptr) continue;
@@ -58,7 +77,7 @@ TEST_P(Narrow, TheSelfCheckPassesEveryKernelAndFailsABrokenOne) {
   }
 }
 
-TEST_P(Narrow, RaggedLinearLayers) {
+TEST_P(LowPrecision, RaggedLinearLayers) {
   std::string steps;
   for_seeds(4, [&](Model& m) {
     const ValueId x = m.input({m.pick(16, 75), m.flip() ? m.pick(128, 200) : m.pick(1025, 1100)});
@@ -71,7 +90,7 @@ TEST_P(Narrow, RaggedLinearLayers) {
   expect_used(steps, {kernels_.bfloat16, kernels_.int16, kernels_.int8});
 }
 
-TEST_P(Narrow, LargeRaggedLayersTakeTheFastestIntegersOverSeveralBlocks) {
+TEST_P(LowPrecision, LargeRaggedLayersTakeTheFastestIntegersOverSeveralBlocks) {
   for (const int64_t depth : {131, 4163}) {
     Model m;
     m.output(m.linear(m.input({m.pick(128, 133), depth}), m.pick(128, 131), {.dtype = m.random_float()}));
@@ -80,7 +99,7 @@ TEST_P(Narrow, LargeRaggedLayersTakeTheFastestIntegersOverSeveralBlocks) {
   }
 }
 
-TEST_P(Narrow, Convolutions) {
+TEST_P(LowPrecision, Convolutions) {
   Model m;
   const ValueId x = m.input({2, 171, 15, 16});
   m.output(m.conv(m.map(Scalar::kSilu, {m.group_norm(x, 3)}), {.outputs = 70}));
@@ -91,7 +110,7 @@ TEST_P(Narrow, Convolutions) {
   expect_used(steps, {fast_int16(), kernels_.bfloat16});
 }
 
-TEST_P(Narrow, OnlyWideConvolutionsTakeInt8) {
+TEST_P(LowPrecision, OnlyWideConvolutionsTakeInt8) {
   for (const int64_t outputs : {128, 1027}) {
     Model m;
     m.output(m.conv(m.input({1, 131, 5, 7}), {.outputs = outputs, .filter = {1, 1}}));
@@ -99,7 +118,7 @@ TEST_P(Narrow, OnlyWideConvolutionsTakeInt8) {
   }
 }
 
-TEST_P(Narrow, Attention) {
+TEST_P(LowPrecision, Attention) {
   for_seeds(10, [&](Model& m) {
     const Dims q = {1, 2, m.flip() ? 70 : m.pick(16, 64), m.pick(8, 90)};
     const int64_t keys = m.flip() ? m.pick(300, 700) : m.pick(1, 300);
@@ -111,7 +130,7 @@ TEST_P(Narrow, Attention) {
   });
 }
 
-TEST_P(Narrow, LargeAttentionTakesIntegersInBothProducts) {
+TEST_P(LowPrecision, LargeAttentionTakesIntegersInBothProducts) {
   Model m;
   m.output(m.attention({m.input({1, 1, 515, 50}, {.deviation = 1.7}), m.input({1, 1, 331, 50}, {.mean = 3}),
                         m.input({1, 1, 331, 21})}));
@@ -123,7 +142,7 @@ TEST_P(Narrow, LargeAttentionTakesIntegersInBothProducts) {
             kernels_.int8 != nullptr && !kernels_.int8->has_unsigned_side);
 }
 
-TEST_P(Narrow, AttentionSoPeakedThatWholeBlocksVanish) {
+TEST_P(LowPrecision, AttentionSoPeakedThatWholeBlocksVanish) {
   Model m;
   const ValueId q = m.input({1, 1, 600, 64}, {.deviation = 40});
   m.output(m.attention({q, m.input({1, 1, 600, 64}), m.input({1, 1, 600, 9})}, true));
@@ -131,7 +150,7 @@ TEST_P(Narrow, AttentionSoPeakedThatWholeBlocksVanish) {
   check(m, bound, bound);
 }
 
-TEST_P(Narrow, AFewHugeChannelsCostNoAccuracyWhateverTheirWeights) {
+TEST_P(LowPrecision, AFewHugeChannelsCostNoAccuracyWhateverTheirWeights) {
   for (const double weight : {1e-3, 1.0}) {
     Model m;
     std::mt19937 random(1);
@@ -148,7 +167,7 @@ TEST_P(Narrow, AFewHugeChannelsCostNoAccuracyWhateverTheirWeights) {
   }
 }
 
-TEST_P(Narrow, AnOutlierInOneRowWithSmallWeightsCostsNoAccuracy) {
+TEST_P(LowPrecision, AnOutlierInOneRowWithSmallWeightsCostsNoAccuracy) {
   Model m;
   const auto noise = [](int64_t i) { return std::sin(static_cast<double>(i * i)); };
   const auto row_number = [&](int64_t i) {
@@ -159,7 +178,7 @@ TEST_P(Narrow, AnOutlierInOneRowWithSmallWeightsCostsNoAccuracy) {
   check(m);
 }
 
-TEST_P(Narrow, FrozenWeightsAreKeptOnceForAllPlansAndChangeNoBit) {
+TEST_P(LowPrecision, FrozenWeightsAreKeptOnceForAllPlansAndChangeNoBit) {
   for (const Precision precision : {Precision::kFast, Precision::kInt8}) {
     const auto kept = std::make_shared<KeptWeights>();
     int64_t first_bytes = 0;
@@ -179,7 +198,7 @@ TEST_P(Narrow, FrozenWeightsAreKeptOnceForAllPlansAndChangeNoBit) {
   }
 }
 
-TEST_P(Narrow, Bfloat16QueriesAreNotRoundedAgain) {
+TEST_P(LowPrecision, Bfloat16QueriesAreNotRoundedAgain) {
   Model m;
   const Fill large{.deviation = 3, .dtype = DType::kBFloat16};
   const ValueId y = m.attention(
@@ -188,14 +207,14 @@ TEST_P(Narrow, Bfloat16QueriesAreNotRoundedAgain) {
   EXPECT_LT(m.error(plan(m, Precision::kExact)), 1e-3);
 }
 
-TEST_P(Narrow, ASpikeInEachRowDoesNotCrushTheRest) {
+TEST_P(LowPrecision, ASpikeInEachRowDoesNotCrushTheRest) {
   Model m;
   const auto spiky = [](int64_t i) { return std::sin(static_cast<double>(i * i)) * (i % 601 == 0 ? 40 : 1); };
   m.output(m.linear(m.input({40, 512}, {.number = spiky}), 128));
   check(m);
 }
 
-TEST_P(Narrow, ConstantsOfAnySizeOverflowNoSum) {
+TEST_P(LowPrecision, ConstantsOfAnySizeOverflowNoSum) {
   for (const double value : {1.0, -3e22, 1e-22, 0.0}) {
     Model m;
     const Fill constant{.deviation = 0, .mean = 0.37};
@@ -207,7 +226,7 @@ TEST_P(Narrow, ConstantsOfAnySizeOverflowNoSum) {
   }
 }
 
-TEST_P(Narrow, ANanInGivesANanOutInItsRowOrColumnOnly) {
+TEST_P(LowPrecision, ANanInGivesANanOutInItsRowOrColumnOnly) {
   Model m;
   const auto with_nan = [](int64_t at) {
     return Fill{.number = [at](int64_t i) { return i == at ? NAN : std::sin(static_cast<double>(i * i)); }};
@@ -219,7 +238,7 @@ TEST_P(Narrow, ANanInGivesANanOutInItsRowOrColumnOnly) {
   check(m);
 }
 
-TEST_P(Narrow, ExactIsNoCoarserThanTheModelsOwnType) {
+TEST_P(LowPrecision, ExactIsNoCoarserThanTheModelsOwnType) {
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
     Model m;
     const ValueId y = m.linear(m.input({129, 1030}, {.dtype = dtype}), 129, {.dtype = dtype});
@@ -234,7 +253,7 @@ TEST_P(Narrow, ExactIsNoCoarserThanTheModelsOwnType) {
   }
 }
 
-TEST_P(Narrow, VideoConvolutions) {
+TEST_P(LowPrecision, VideoConvolutions) {
   Model m;
   const ValueId x = m.input({1, 99, 6, 7, 12});
   for (const auto& [filter, padding] : {std::pair<Dims, Dims>{{3, 3, 3}, {1, 1, 1}}, {{3, 1, 1}, {1, 0, 0}}})
