@@ -26,10 +26,10 @@ from typing import Any
 from stretto.base.errors import CommandError
 from stretto.base.files import write_text
 from stretto.base.messages import one_line
+from stretto.base.precisions import PRECISIONS
 from stretto.bench.cache import Entry, installed_version
 from stretto.bench.job import Job
 from stretto.bench.presets import Shape
-from stretto.bench.rows import PRECISIONS
 from stretto.bench.table import markdown
 from stretto.cli import arguments
 from stretto.cli.errors import exit_status

@@ -14,7 +14,7 @@ from diffusers import DDIMPipeline
 from PIL import Image
 
 import stretto
-from stretto.bench.rows import PRECISIONS
+from stretto.base.precisions import PRECISIONS
 from stretto.loading import seeded
 
 

@@ -21,9 +21,9 @@ import transformers
 from torch import nn
 
 import stretto
+from stretto.base.precisions import PRECISIONS
 from stretto.bench import workload
 from stretto.bench.presets import PRESETS
-from stretto.bench.rows import PRECISIONS
 from stretto.bench.turns import timed
 from stretto.loading import seeded
 from stretto.loading.architectures import architecture

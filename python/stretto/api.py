@@ -38,7 +38,8 @@ def compile(
     """Makes a module, or every module of a diffusers pipeline, run on Stretto's kernels.
 
     Changes `target` in place and returns it. Each new kind of call is recorded when it first comes.
-    Compiling again only updates the options. A module that is later assigned to the pipeline is compiled too.
+    Compiling again sets new options, and ends an earlier `freeze`. A module that is later assigned to the
+    pipeline is compiled too.
 
     Args:
         target: a `torch.nn.Module` or a diffusers pipeline.

@@ -93,7 +93,7 @@ class LowLatencyCombiner final : public Operation {
       if (logfmt_) {
         float* total = wide.data() + topk_ * hidden_;
         session.kernels.sum({rows.data(), weights.data(), count, hidden_, DType::kFloat32, total, false});
-        session.kernels.narrow(total, hidden_, dtype_, to);
+        session.kernels.convert_sums(total, hidden_, dtype_, to);
       } else {
         session.kernels.sum({rows.data(), weights.data(), count, hidden_, dtype_, to, false});
       }

@@ -13,7 +13,7 @@ namespace stretto {
 namespace {
 
 /// The pointwise node that makes `id` from one float64 value of its shape, if `id` is a narrower float.
-const Node* narrowing(const Graph& graph, const Matcher& matcher, ValueId id) {
+const Node* downcast_of(const Graph& graph, const Matcher& matcher, ValueId id) {
   const Node* node = matcher.made_by(id, Op::kPointwise);
   return node != nullptr && node->inputs.size() == 1 && graph.dtype(node->inputs[0]) == DType::kFloat64 &&
                  fits_float32(graph.dtype(id)) && graph.shape(node->inputs[0]) == graph.shape(id)
@@ -49,7 +49,7 @@ class RotaryFinder {
             continue;
           if (fits_float32(graph_.dtype(result)))
             return rotary(op, matcher_.unwidened(x.value), cos.value, sin.value, graph_.dtype(result));
-          return narrowed(op, x.value, graph_.shape(result), cos.value, sin.value, DType::kFloat32);
+          return downcast(op, x.value, graph_.shape(result), cos.value, sin.value, DType::kFloat32);
         }
       }
     }
@@ -59,8 +59,8 @@ class RotaryFinder {
   std::optional<ValueId> from_halves(ValueId result) {
     const Node* concat = interleaving(result);
     if (concat == nullptr) return std::nullopt;
-    const ValueId even = unnarrowed(concat->inputs[0]);
-    const ValueId odd = unnarrowed(concat->inputs[1]);
+    const ValueId even = before_downcast(concat->inputs[0]);
+    const ValueId odd = before_downcast(concat->inputs[1]);
     const auto difference = matcher_.operands(even, Scalar::kSub);
     if (!difference || graph_.shape(even) != graph_.shape(odd)) return std::nullopt;
     for (const auto& [first, second] : matcher_.either_way(odd, Scalar::kAdd)) {
@@ -82,7 +82,7 @@ class RotaryFinder {
       const DType dtype = fits_float32(graph_.dtype(result)) ? graph_.dtype(result) : DType::kFloat32;
       if (fits_float32(graph_.dtype(even)) && fits_float32(graph_.dtype(odd)))
         return rotary(Op::kRotary, writer_.reshape(x, shape), cos, sin, dtype);
-      return narrowed(Op::kRotary, x, shape, cos, sin, dtype);
+      return downcast(Op::kRotary, x, shape, cos, sin, dtype);
     }
     return std::nullopt;
   }
@@ -95,9 +95,9 @@ class RotaryFinder {
   };
 
   /// As Matcher::unwrapped, but also before a cast from float64.
-  [[nodiscard]] ValueId unnarrowed(ValueId id) const {
+  [[nodiscard]] ValueId before_downcast(ValueId id) const {
     id = matcher_.unwrapped(id);
-    const Node* cast = narrowing(graph_, matcher_, id);
+    const Node* cast = downcast_of(graph_, matcher_, id);
     return cast != nullptr && is_cast(cast->program, graph_.dtype(id)) ? matcher_.unwrapped(cast->inputs[0])
                                                                        : id;
   }
@@ -182,7 +182,7 @@ class RotaryFinder {
   }
 
   /// In float32, if `x` was no wider before.
-  std::optional<ValueId> narrowed(Op op, ValueId x, Dims shape, ValueId cos, ValueId sin, DType dtype) {
+  std::optional<ValueId> downcast(Op op, ValueId x, Dims shape, ValueId cos, ValueId sin, DType dtype) {
     const ValueId before = matcher_.unwrapped(x);
     if (!fits_float32(graph_.dtype(before))) return std::nullopt;
     const ValueId rows = writer_.reshape(before, std::move(shape));
@@ -222,12 +222,12 @@ std::optional<ValueId> in_float32(const Graph& graph, const Matcher& doubles, Wr
   return found ? std::optional(writer.reshape(*found, graph.shape(id))) : std::nullopt;
 }
 
-/// `result` is the cast that narrows it again, or the interleaving of two such casts.
+/// `result` is the cast back down, or the interleaving of two such casts.
 std::optional<ValueId> find_doubles(const Graph& graph, const Matcher& matcher, Writer& writer,
                                     ValueId result) {
   if (!fits_float32(graph.dtype(result))) return std::nullopt;
   const Matcher doubles = matcher.in_doubles();
-  const Node* cast = narrowing(graph, matcher, result);
+  const Node* cast = downcast_of(graph, matcher, result);
   if (cast == nullptr) return RotaryFinder(graph, doubles, writer).from_halves(result);
   const std::optional<ValueId> found = in_float32(graph, doubles, writer, cast->inputs[0]);
   if (!found) return std::nullopt;

@@ -92,9 +92,9 @@ class Merger {
       if (layer.inputs.size() == 2)
         layer.inputs.push_back(
             writer.add({.op = Op::kPointwise, .program = {{.constant = 0}}}, {held, {shape[0]}}));
-      Value narrow = graph_.values[adapters_[0].down->output()];
-      narrow.shape.back() = graph_.shape(down)[0];
-      layer.inputs.push_back(writer.add({.op = Op::kLinear, .inputs = {layer.inputs[0], down}}, narrow));
+      Value low_rank = graph_.values[adapters_[0].down->output()];
+      low_rank.shape.back() = graph_.shape(down)[0];
+      layer.inputs.push_back(writer.add({.op = Op::kLinear, .inputs = {layer.inputs[0], down}}, low_rank));
       layer.inputs.push_back(up);
     }
     return writer.add(layer, graph_.values[result]);

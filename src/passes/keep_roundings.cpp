@@ -36,19 +36,19 @@ bool decides(const Graph& graph, const Node& node) {
 
 /// What the readers of a value, through any views, ask of it.
 struct Demand {
-  int reach = 0;        ///< above 0 if it leads to a decision
-  bool narrow = false;  ///< the host or the caller gets it, rounded
-  bool wide = false;    ///< a kernel gets it as it is held
+  int reach = 0;           ///< above 0 if it leads to a decision
+  bool rounded = false;    ///< the host or the caller gets it, rounded
+  bool unrounded = false;  ///< a kernel gets it as it is held
 
-  [[nodiscard]] bool needs_rounding() const { return reach > 0 || (narrow && wide); }
+  [[nodiscard]] bool needs_rounding() const { return reach > 0 || (rounded && unrounded); }
   void add(const Demand& other) {
-    *this = {std::max(reach, other.reach), narrow || other.narrow, wide || other.wide};
+    *this = {std::max(reach, other.reach), rounded || other.rounded, unrounded || other.unrounded};
   }
 };
 
 std::vector<Demand> find_demands(const Graph& graph, int host) {
   std::vector<Demand> demands(graph.values.size());
-  for (const Port& port : graph.outputs) demands[port.value].narrow = true;
+  for (const Port& port : graph.outputs) demands[port.value].rounded = true;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     Demand asked;
     for (const ValueId id : node->outputs) asked.add(demands[id]);
@@ -59,7 +59,7 @@ std::vector<Demand> find_demands(const Graph& graph, int host) {
       asked = {decides(graph, *node) ? kReach : asked.reach - int{multiplies}, reads && node->backend == host,
                reads && node->backend != host};
     } else if (node->backend == host) {
-      asked.narrow = true;
+      asked.rounded = true;
     }
     for (const ValueId id : node->inputs) demands[id].add(asked);
   }

@@ -120,7 +120,7 @@ class LayoutChooser {
   }
 
   void add_concat(Node node) {
-    // Narrow storage would round the parts that are held wide.
+    // Storage in 16 bits would round the parts that are held wide.
     DType dtype = graph_.dtype(node.output());
     for (const ValueId id : node.inputs) {
       if (layout(id).dtype == DType::kFloat32 && !halves_[node.output()]) dtype = DType::kFloat32;

@@ -26,7 +26,7 @@ def computes_in(device: torch.device, dtype: torch.dtype) -> bool:
     if device == CPU or dtype not in _NOT_EVERYWHERE:
         return True
     try:
-        return (torch.ones(1, dtype=dtype, device=device) + 1).dtype is dtype  # some narrow it silently
+        return (torch.ones(1, dtype=dtype, device=device) + 1).dtype is dtype  # some convert it silently
     except (TypeError, RuntimeError):
         return False
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from stretto.base.files import replacing
 from stretto.base.messages import printable
-from stretto.bench.rows import PRECISIONS
+from stretto.base.precisions import PRECISIONS
 from stretto.bench.summary import title
 
 _PANELS = {

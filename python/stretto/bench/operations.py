@@ -15,7 +15,7 @@ LARGE_FLOPS = 1e9
 # Each kind, and its names both among Stretto's kernels and among PyTorch's operators.
 KINDS = {"linear": r"\b(linear|addmm|mm)\b", "conv": r"\bconv", "attention": "attention"}
 _SUMMED = ("calls", "seconds", "flops", "executed_flops")
-_NARROW = re.compile(r" in (?:amx )?(bf16|int16|int8)(?: and (?:amx )?(bf16|int16|int8|float32))?")
+_LOW_PRECISION = re.compile(r" in (?:amx )?(bf16|int16|int8)(?: and (?:amx )?(bf16|int16|int8|float32))?")
 
 
 def totals(operations: Iterable[Any]) -> Totals:
@@ -44,8 +44,8 @@ def _arithmetics(operation: Operation) -> list[str]:
     """Two where attention's products differ. The detail of PyTorch's operators starts with their type."""
     if not operation["native"]:
         return [peaks.OF_DTYPE.get(operation["detail"].partition("[")[0], "float32")]
-    narrow = _NARROW.search(operation["detail"])
-    return list(filter(None, narrow.groups())) if narrow else ["float32"]
+    found = _LOW_PRECISION.search(operation["detail"])
+    return list(filter(None, found.groups())) if found else ["float32"]
 
 
 def flops_by_arithmetic(operations: Iterable[Operation], field: str = "flops") -> dict[str, float]:

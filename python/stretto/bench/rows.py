@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stretto.base.precisions import PRECISIONS
+
 # Error classes, from the strictest, each with Stretto's bound on a step's relative L2 error.
 ERROR_BOUNDS = {"exact": 1e-4, "fast": 1.5e-2, "int8": 5e-2}
-PRECISIONS = tuple(ERROR_BOUNDS)
-DTYPES = ("float32", "bfloat16", "float16")
 # A half model's own precision is its exact class. float16's rounding costs a step about 2e-3.
 FLOAT16_ERROR_BOUND = 1e-2
 DTYPE_ERROR_BOUNDS = {"float32": 0.0, "bfloat16": ERROR_BOUNDS["fast"], "float16": FLOAT16_ERROR_BOUND}
@@ -48,7 +48,7 @@ ROWS = (
 ROW_NAMED = {row.name: row for row in ROWS}
 BASELINE = "eager"
 PEERS = tuple(dict.fromkeys(row.engine for row in ROWS if row.engine != "stretto"))
-# "fast" narrows float32 alone, so it has no row here.
+# "fast" converts float32 alone, so it has no row here.
 ON_ACCELERATORS = ("eager", "eager-channels-last", "inductor", "stretto", "stretto-int8")
 
 # The distributions whose versions decide an engine's results and its cached files.

@@ -1,4 +1,4 @@
-"""Turns samples into the result document, whose fields `docs/command-line.md` defines."""
+"""Turns samples into the result document, whose fields `docs/benchmarks.md` defines."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

@@ -14,11 +14,10 @@ from typing import Any
 from stretto.base.errors import UsageError
 from stretto.base.files import is_same_file
 from stretto.base.messages import printable
-from stretto.bench.rows import PRECISIONS
+from stretto.base.precisions import DTYPES, PRECISIONS
 from stretto.cli import arguments
 from stretto.generation.request import DEFAULT_MODEL, IMAGE_SUFFIXES, SCHEDULERS, VIDEO_SUFFIXES, Request
 
-DTYPES = ("float32", "bfloat16", "float16")
 # Schedulers are trained on 1,000 timesteps, and Stable Diffusion's leave out the first.
 _MOST_STEPS = 999
 # GIF counts time in hundredths of a second, and viewers slow down frames that last only one.
@@ -65,7 +64,7 @@ def add_command(commands: Any) -> None:
         action=arguments.Fields,
         fields={"LORA": arguments.lora_source, "STRENGTH": arguments.number(-10, 10)},
         default=[],
-        help="a .safetensors file or a hub id, at strength 1 by default; may be repeated",
+        help="a .safetensors file or a hub id, at scale 1 by default; may be repeated",
     )
     add(
         "--controlnet",
@@ -76,7 +75,7 @@ def add_command(commands: Any) -> None:
             "STRENGTH": arguments.number(0, 10),
         },
         default=[],
-        help="a ControlNet or T2I-Adapter and its control picture, at strength 1 by default; may be repeated",
+        help="a ControlNet or T2I-Adapter and its control picture, at scale 1 by default; may be repeated",
     )
     add("--frames", type=arguments.integer(1, 1000), metavar="N", help="of a video (default: the pipeline's)")
     add(
@@ -103,7 +102,7 @@ def add_command(commands: Any) -> None:
         "--guidance",
         type=arguments.number(0, 100),
         metavar="SCALE",
-        help="classifier-free guidance; 1 or less turns it off (default: the pipeline's)",
+        help="classifier-free guidance; for most models 1 or less turns it off (default: the pipeline's)",
     )
     add("--scheduler", choices=SCHEDULERS, help="default: the model's")
     add("--dtype", choices=DTYPES, default="float32", help="of the loaded weights (default: %(default)s)")

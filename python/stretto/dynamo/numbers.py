@@ -33,8 +33,8 @@ def _only_scales_or_shifts(node: fx.Node, number: fx.Node) -> bool:
         return False
     other = example_of(node.args[0] if node.args[1] is number else node.args[1])
     # A tensor with no dimensions would take part in type promotion, and float64 would show the rounding.
-    narrow = (torch.float32, torch.float16, torch.bfloat16)
-    return isinstance(other, torch.Tensor) and other.dim() > 0 and other.dtype in narrow
+    up_to_float32 = (torch.float32, torch.float16, torch.bfloat16)
+    return isinstance(other, torch.Tensor) and other.dim() > 0 and other.dtype in up_to_float32
 
 
 def example_of(argument: Any) -> Any:

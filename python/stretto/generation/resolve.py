@@ -140,7 +140,7 @@ def _picture_arguments(request: Request, pipeline: Any, start: Any, controls: li
         call["image"] = media.fit(start, size)
     if controls:
         fitted = [media.fit(control, size) for control in controls]
-        scales = [1.0 if strength is None else strength for _, _, strength in request.controlnet]
+        scales = [1.0 if scale is None else scale for _, _, scale in request.controlnet]
         kind = "adapter" if "adapter_conditioning_scale" in takes else "controlnet"
         call["control_image" if "control_image" in takes else "image"] = (
             fitted if len(controls) > 1 else fitted[0]

@@ -150,8 +150,8 @@ def _as_tensor(module: nn.Module, timestep: Any, device: torch.device) -> Any:
         return torch.tensor([timestep], dtype=torch.int64, device=device)
     # The sinusoidal projection starts by rounding to float32, so it needs no float64 step.
     sinusoidal = type(getattr(module, "time_proj", None)).__name__ == "Timesteps"
-    narrow = sinusoidal or not devices.computes_in(device, torch.float64)
-    return torch.tensor([timestep], dtype=torch.float32 if narrow else torch.float64, device=device)
+    in_float32 = sinusoidal or not devices.computes_in(device, torch.float64)
+    return torch.tensor([timestep], dtype=torch.float32 if in_float32 else torch.float64, device=device)
 
 
 @contextmanager

@@ -134,4 +134,4 @@ def load_loras(pipe: Any, loras: Sequence[tuple[str, float | None]]) -> None:
             if "unexpected keys" in message:
                 warn(f"--lora {source!r} fits in part: {one_line(CommandError(message))}")
     if loras:
-        pipe.set_adapters(names, [1.0 if strength is None else strength for _, strength in loras])
+        pipe.set_adapters(names, [1.0 if scale is None else scale for _, scale in loras])

@@ -82,7 +82,7 @@ def materialise(module: nn.Module, seed: int = 0) -> Any:
 
 
 def _kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The layers that `from_pretrained` does not narrow. transformers spares most only from float16."""
+    """The layers that `from_pretrained` keeps in float32. transformers spares most only from float16."""
     kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     if not hasattr(model, "_keep_in_fp32_modules_strict"):
         return kept

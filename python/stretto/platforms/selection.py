@@ -75,7 +75,7 @@ def candidates(only: str = "") -> Iterator[Candidate]:
     if only not in builtin.BUILT_IN:
         for entry in plugins.installed():
             if only in ("", entry.name.lower()):
-                yield Candidate(entry.name, *plugins.run_self_tests(entry), is_plugin=True)
+                yield Candidate(entry.name, *plugins.examine(entry), is_plugin=True)
     for name, kind in builtin.BUILT_IN.items():
         if only in ("", name):
             platform = kind()

@@ -120,8 +120,8 @@ def _linear(*inputs: Tensor) -> Tensor:
     operands = _alike(*inputs)
     result = functional.linear(*operands[:3])
     if len(operands) > 3:
-        narrow, up = operands[3:]
-        rows = result.reshape(-1, result.shape[-1]).addmm_(narrow.reshape(-1, narrow.shape[-1]), up.T)
+        low_rank, up = operands[3:]
+        rows = result.reshape(-1, result.shape[-1]).addmm_(low_rank.reshape(-1, low_rank.shape[-1]), up.T)
         return rows.view(result.shape)
     return result
 

@@ -34,8 +34,8 @@ Arithmetic choose_arithmetic(const ProductShape& shape, const Target& target);
 /// Whether dot products with the weights as they lie beat packing them.
 bool is_thin(const ProductShape& shape, const Target& target);
 
-/// The int16 microkernel, if Winograd's products may use it in tiles of this size. No other narrow type is
-/// precise enough for them.
+/// The int16 microkernel, if Winograd's products may use it in tiles of this size. No other low-precision
+/// type is precise enough for them.
 const MatmulKernel* winograd_int16(const ProductShape& shape, int tile, const Target& target);
 
 struct AttentionNeeds {

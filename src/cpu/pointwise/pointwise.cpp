@@ -145,7 +145,7 @@ std::optional<std::string> refusal(const Graph& graph, const Node& node) {
   if (!fits_float32(out) && !is_integral(out))
     return message("there is no pointwise kernel for ", name_of(out));
   for (const ValueId id : node.inputs) {
-    // PyTorch, too, narrows a float64 operand first where the result is a narrower float.
+    // PyTorch, too, converts a float64 operand first where the result is a narrower float.
     const DType in = graph.dtype(id);
     if (!fits_float32(in) && !is_integral(in) && in != DType::kFloat64) {
       return message("there is no pointwise kernel for ", name_of(in));

@@ -31,7 +31,7 @@ struct RowKernels {
   /// Orders all that this thread has streamed before its later stores.
   void (*fence)();
   void (*sum)(const RowSum&);
-  void (*narrow)(const float* from, int64_t cols, DType dtype, void* to);
+  void (*convert_sums)(const float* from, int64_t cols, DType dtype, void* to);
   /// To e4m3, with a scale for each group.
   void (*to_fp8)(const void* from, DType dtype, int64_t cols, bool round_scale, uint8_t* to, float* scales);
   /// Returns the bytes written, a multiple of 4. Groups below 1 in magnitude take 10 bits a value.

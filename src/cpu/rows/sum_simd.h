@@ -92,7 +92,7 @@ inline void sum_rows(const RowSum& sum) {
   });
 }
 
-inline void narrow(const float* from, int64_t cols, DType dtype, void* to) {
+inline void convert_sums(const float* from, int64_t cols, DType dtype, void* to) {
   if (dtype == DType::kFloat32) {
     __builtin_memcpy(to, from, cols * sizeof(float));
   } else {

@@ -36,7 +36,7 @@ def merge(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Te
 
 
 def combine(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """`merge` without its checks, and without narrowing the output."""
+    """`merge` without its checks, and without converting the output's type."""
     logs = torch.stack([modes.widened(each) for each in lses])[..., None]
     peak = logs.detach().amax(0)
     empty = peak == -torch.inf

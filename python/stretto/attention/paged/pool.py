@@ -84,5 +84,5 @@ class Pool:
         except MemoryError:
             raise MemoryError(
                 f"there is no memory for a cache of {blocks} blocks of {shape[1]} tokens; use fewer blocks, "
-                "or a narrower dtype"
+                "or a smaller dtype"
             ) from None

@@ -67,7 +67,7 @@ def converted(operand: Value | float, dtype: torch.dtype) -> Expression:
             return operand
         if dtype in ROUNDINGS and operand.dtype in (torch.float32, *ROUNDINGS):
             return (ROUNDINGS[dtype], operand)
-        raise Unsupported(f"no kernel that narrows {operand.dtype} to {dtype} on the way")
+        raise Unsupported(f"no kernel that converts {operand.dtype} to {dtype} on the way")
     if dtype.is_complex or isinstance(operand, complex):
         raise Unsupported("no kernel for complex numbers")
     if dtype == torch.bool:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stretto.base import pickling
+from stretto.base.precisions import PRECISIONS
 from stretto.capture.replay.override import Override
-
-PRECISIONS = ("exact", "fast", "int8")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from stretto.base.errors import CommandError, UsageError
+from stretto.base.precisions import DTYPES, PRECISIONS
 from stretto.bench import isa, rows
 from stretto.bench.presets import PART_ROLES, PRESETS, Shape
 from stretto.cli import arguments
@@ -39,7 +40,7 @@ def add_command(commands: Any, subject: str | None = None) -> None:
         ("--against", rows.PEERS, "the peers (default: eager, and on an accelerator inductor)"),
         (
             "--precision",
-            rows.PRECISIONS,
+            PRECISIONS,
             "Stretto's rows; peers run every mode no less exact (default: exact)",
         ),
         ("--rows", tuple(rows.ROW_NAMED), "these rows alone, in place of --against and --precision"),
@@ -49,7 +50,7 @@ def add_command(commands: Any, subject: str | None = None) -> None:
     shapes.add_arguments(parser)
     add(
         "--dtype",
-        choices=rows.DTYPES,
+        choices=DTYPES,
         help="in which every row loads the model (default: the preset's; on an accelerator a half type)",
     )
     add(

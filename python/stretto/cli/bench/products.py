@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 
 from stretto.base.errors import CommandError
-from stretto.bench import operations, rows, survey
+from stretto.base.precisions import DTYPES, PRECISIONS
+from stretto.bench import operations, survey
 from stretto.bench.products import schedule
 from stretto.cli import arguments
 from stretto.cli.bench import output
@@ -17,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_survey(parser, survey.ALL_MODELS)
     for flag, name, choices, default in (
         ("--kinds", "kinds", tuple(operations.KINDS), tuple(operations.KINDS)),
-        ("--precision", "precisions", rows.PRECISIONS, ("exact", "int8")),
+        ("--precision", "precisions", PRECISIONS, ("exact", "int8")),
     ):
         parser.add_argument(
             flag,
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         )
     parser.add_argument(
         "--dtype",
-        choices=rows.DTYPES,
+        choices=DTYPES,
         default="bfloat16",
         help="of weights and inputs (default: %(default)s)",
     )

@@ -70,8 +70,8 @@ def settings_digest(request: Request, weights: list[tuple[str, str]], suffix: st
     settings = {name: getattr(request, name) for name in _SETTINGS} | {
         "suffix": suffix,
         "weights": [digest for _, digest in weights],
-        "loras": [strength for _, strength in request.lora],
-        "controls": [(file_digest(picture), strength) for _, picture, strength in request.controlnet],
+        "loras": [scale for _, scale in request.lora],
+        "controls": [(file_digest(picture), scale) for _, picture, scale in request.controlnet],
         "image": request.image and (file_digest(request.image[0]), request.image[1]),
     }
     # What is not set is left out, so that a new option makes no old image stale.
