@@ -17,9 +17,10 @@ _MOVED = {
 
 class _Moved(type(sys)):  # type: ignore[misc]
     def __getattr__(self, name: str) -> object:
-        if name not in _MOVED[self.__name__]:
+        kinds = _MOVED[str(self.__name__)]
+        if name not in kinds:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return providers.find(_MOVED[self.__name__][name])
+        return providers.find(kinds[name])
 
 
 def install() -> None:

@@ -59,6 +59,7 @@ class CpuBackend final : public Backend {
   }
 
   void rewrite(Graph& graph, int self) const override {
+    // Sinking views brings more pointwise nodes together, so they are merged again after it.
     for (const auto pass : {keep_roundings, find_rms_norms, find_all_rotaries, move_rotaries, find_attention,
                             share_key_heads, fold_adapters, split_linears, merge_pointwise, sink_views,
                             merge_pointwise, fuse_products, hoist_adapters, group_linears, expand_pads}) {

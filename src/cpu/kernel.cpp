@@ -13,7 +13,7 @@ Scratch Workspace::reserve(int64_t floats, int copies) {
   return scratch;
 }
 
-std::optional<std::string> refuse_if_thin(const Graph& graph, const Node& node, int64_t lanes) {
+std::optional<std::string> refuse_if_few_lanes(const Graph& graph, const Node& node, int64_t lanes) {
   constexpr double kLarge = 1 << 20;  // below this, a call to PyTorch costs more than it saves
   if (lanes > 4 || count_flops(graph, node) < kLarge) return std::nullopt;
   return message("PyTorch is faster for a ", name_of(node.op), " this thin");

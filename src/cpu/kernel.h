@@ -60,7 +60,7 @@ class Workspace {
 };
 
 /// A refusal for a large node that would use only `lanes` of each vector, which PyTorch does faster.
-std::optional<std::string> refuse_if_thin(const Graph& graph, const Node& node, int64_t lanes);
+std::optional<std::string> refuse_if_few_lanes(const Graph& graph, const Node& node, int64_t lanes);
 
 /// Float32 rows whose columns are the last dimension of `order`.
 Requirement rows_in(Dims order);

@@ -27,7 +27,7 @@ import stretto
 from stretto import _core
 from stretto.capture import cache
 from stretto.capture.replay.recording import Recording
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.fakes import Fake
 from stretto.capture.wrapper import CompiledForward
 from support import assert_thread_is_clean, relative_error
@@ -164,7 +164,7 @@ class Interrupter:
     def _handle(self, number, frame):
         """Spares the code outside compiled calls, where tqdm, for one, could be left holding a lock."""
         if any(each.f_code is CompiledForward.__call__.__code__ for each, _ in traceback.walk_stack(frame)):
-            self.counts["interrupted recordings" if frames.recorder() else "other interrupts"] += 1
+            self.counts["interrupted recordings" if thread_state.recorder() else "other interrupts"] += 1
             raise KeyboardInterrupt
 
     def check(self, pipe, *call):

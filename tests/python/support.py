@@ -9,7 +9,7 @@ from torch import nn
 import stretto
 from stretto.capture import installation
 from stretto.capture.replay.options import Options
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 
 
 class Function(nn.Module):
@@ -80,8 +80,10 @@ def assert_thread_is_clean(grad=True):
     assert torch.is_grad_enabled() is grad and not torch.is_inference_mode_enabled()
     assert torch.is_autocast_cache_enabled()
     assert (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()) == (0, 0)
-    assert not (frames.passing_through() or frames.after_graph_break() or frames.lock._is_owned())
-    assert (frames.recorder(), frames.step_precision()) == (None, None)
+    assert not (
+        thread_state.passing_through() or thread_state.after_graph_break() or thread_state.lock._is_owned()
+    )
+    assert (thread_state.recorder(), thread_state.step_precision()) == (None, None)
 
 
 @contextmanager

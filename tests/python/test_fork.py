@@ -14,7 +14,7 @@ from torch.nn import functional
 import stretto
 from stretto.base import tracing
 from stretto.capture import installation
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from support import Block, assert_close, eager, reasons, recordings
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:.*use of fork")]
@@ -142,7 +142,7 @@ def test_a_fork_waits_for_another_threads_recording():
     stretto.compile(model)
 
     def pause(frame, event, _):
-        if frame.f_code is Block.forward.__code__ and frames.recorder():
+        if frame.f_code is Block.forward.__code__ and thread_state.recorder():
             recording.set()
             threading.Event().wait(0.3)
             raise MemoryError  # so that the real forward does not run

@@ -10,13 +10,13 @@ import torch
 
 from stretto.base.log import logger
 from stretto.base.stats import join_scopes
+from stretto.capture.exceptions import GraphBreak, describe_error
 from stretto.capture.guards.environment import Footprint
 from stretto.capture.guards.scales import Scales
 from stretto.capture.guards.snapshot import Snapshot
 from stretto.capture.replay.edits import Edits
 from stretto.capture.replay.outputs import Outputs
 from stretto.capture.replay.recording import Recording
-from stretto.capture.signals import GraphBreak, describe_error
 from stretto.capture.trace.fakes import unmask
 from stretto.capture.trace.importer import Importer
 from stretto.capture.trace.observer import CHANGES_STATE, Observer

@@ -15,7 +15,7 @@ from stretto.capture.guards.scales import Question, Scales
 from stretto.capture.guards.snapshot import Snapshot
 from stretto.capture.lowering.aliases import Geometry
 from stretto.capture.replay.recording import Recording
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 
 MAX_RECORDINGS = 32
 # A counter or a varying float would cost a recording on every call. After this many for the same tensors, new
@@ -34,7 +34,7 @@ class Conditions(NamedTuple):
     footprint: Footprint
 
 
-class Moment(NamedTuple):
+class CallInputs(NamedTuple):
     """The parts of a call that say whether it meets some conditions."""
 
     state: Snapshot
@@ -45,7 +45,7 @@ class Moment(NamedTuple):
         questions, footprint = conditions
         environment = self.state.environments.get(footprint)
         if environment is None or not environment.watch.unchanged():
-            environment = frames.exclusively(self._walk, footprint)
+            environment = thread_state.exclusively(self._walk, footprint)
         leaves = self.state.leaves + self.arguments.leaves if footprint.asked_for_gradients else ()
         return (
             conditions,
@@ -77,28 +77,28 @@ class Cache:
         positions = (key.partition(" ")[0] for key in self.kept.keys)
         return [leaves[int(position)] for position in positions if position.isdigit()]
 
-    def find(self, key: Hashable, moment: Moment) -> Recording | Refusal | None:
+    def find(self, key: Hashable, given: CallInputs) -> Recording | Refusal | None:
         for conditions in self._conditions.get(key) or ():
-            if outcome := self.outcomes.get((key, moment.answer(conditions))):
+            if outcome := self.outcomes.get((key, given.answer(conditions))):
                 return outcome
         return None
 
-    def store(self, key: Hashable, moment: Moment, attempt: Attempt) -> None:
-        """The moment's scales have just been through the attempt."""
-        conditions = Conditions(tuple(moment.scales.questions), attempt.footprint)
+    def store(self, key: Hashable, given: CallInputs, attempt: Attempt) -> None:
+        """The given scales have just been through the attempt."""
+        conditions = Conditions(tuple(given.scales.questions), attempt.footprint)
         others = [each for each in self._conditions.get(key) or () if each != conditions]
         self._conditions.put(key, [conditions, *others][:MAX_RECORDINGS])
-        self.outcomes.put((key, moment.answer(conditions)), attempt.outcome)
+        self.outcomes.put((key, given.answer(conditions)), attempt.outcome)
 
-    def replace(self, key: Hashable, moment: Moment, refusal: Refusal) -> None:
+    def replace(self, key: Hashable, given: CallInputs, refusal: Refusal) -> None:
         """Of the recording that `find` gives."""
         for conditions in self._conditions.get(key) or ():
-            if self.outcomes.get(place := (key, moment.answer(conditions))):
+            if self.outcomes.get(place := (key, given.answer(conditions))):
                 self.outcomes.put(place, refusal)
 
-    def answers(self, key: Hashable, moment: Moment) -> Hashable:
+    def answers(self, key: Hashable, given: CallInputs) -> Hashable:
         """How this call differs from others with its key, as far as earlier recordings have cared."""
-        return tuple(map(moment.answer, self._conditions.get(key) or ()))
+        return tuple(map(given.answer, self._conditions.get(key) or ()))
 
     def admit(self, tensors: Hashable, values: Hashable) -> bool:
         """Whether a call that has no outcome yet should be recorded."""

@@ -14,12 +14,12 @@ from stretto.base.stats import Stats
 from stretto.base.work import Work
 from stretto.capture.attempt import Refusal, record
 from stretto.capture.cache import Cache
+from stretto.capture.exceptions import ReplayFailed
 from stretto.capture.guards import keys
 from stretto.capture.guards.snapshot import Snapshot
 from stretto.capture.replay.options import Options
 from stretto.capture.replay.recording import Recording
-from stretto.capture.signals import ReplayFailed
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.flops import FlopMeter
 
 _UNSTABLE = "its Python numbers keep changing; pass those that vary as tensors"
@@ -33,7 +33,7 @@ def is_plain_inference(args: Sequence[Any], on_cpu: bool = True) -> bool:
                 return False
         elif each is not None and isinstance(each, torch.Tensor):
             return False
-    return not frames.passing_through()
+    return not thread_state.passing_through()
 
 
 class Declined(Exception):
@@ -64,7 +64,7 @@ class CompiledFunction:
         return interrupts.held(self._run_in_pytorch, run, args, why, stats)
 
     def _replay(self, args: Sequence[Any], options: Options, stats: Stats) -> Any:
-        if observer := frames.find_obstacle():
+        if observer := thread_state.find_obstacle():
             raise Declined(f"it was called under {observer}")
         first: dict[int, int] = {}  # the first position of each tensor, by id
         values = tuple(
@@ -73,10 +73,10 @@ class CompiledFunction:
         )
         leaves = [args[position] for position in first.values()]
         key = ((keys.describe_leaves(leaves), keys.describe_modes()), values)
-        with frames.accounted_apart():
+        with thread_state.accounted_apart():
             outcome = self._outcomes.get(key)
             if outcome is None:
-                outcome = frames.exclusively(self._record, key, args, list(first.values()), stats)
+                outcome = thread_state.exclusively(self._record, key, args, list(first.values()), stats)
             if isinstance(outcome, Refusal):
                 raise Declined(outcome.reason)
             try:
@@ -91,7 +91,7 @@ class CompiledFunction:
         if flops is None:
             logger.info("%s of %s runs in PyTorch: %s", why.name, stats.component, why.refusal)
         start = time.perf_counter()
-        with frames.accounted_apart(), frames.entered(passes_through=True):  # noqa: SIM117
+        with thread_state.accounted_apart(), thread_state.entered(passes_through=True):  # noqa: SIM117
             with meter if flops is None else nullcontext():
                 result = interrupts.allowed(run)
         if flops is None:
@@ -114,7 +114,7 @@ class CompiledFunction:
         state = Snapshot((self._names[i], args[i]) for i in tensors if i in self._weights)
         arguments = Snapshot((self._names[i], args[i]) for i in tensors if i not in self._weights)
         start = time.perf_counter()
-        with frames.entered(passes_through=True):
+        with thread_state.entered(passes_through=True):
             outcome, _ = record(lambda: self._function(*args), state, arguments, "", stats.component)
         stats.add_compilation(time.perf_counter() - start, recordings=int(isinstance(outcome, Recording)))
         if isinstance(outcome, Recording) or outcome.lasts:

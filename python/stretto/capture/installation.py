@@ -3,10 +3,10 @@
 from torch import nn
 
 from stretto.base.stats import Stats
-from stretto.capture import entry
+from stretto.capture import module_hooks
 from stretto.capture.placement import Recipe, place_of_forward, wrap, wrap_members
 from stretto.capture.replay.options import Options
-from stretto.capture.trace.frames import lock
+from stretto.capture.trace.thread_state import lock
 from stretto.capture.wrapper import CompiledForward, all_wrappers
 
 
@@ -28,7 +28,7 @@ def uninstall(module: nn.Module) -> None:
             wrapper.retire()
         for member in module.modules():
             _unwrap(member)
-            entry.uninstall(member)
+            module_hooks.uninstall(member)
 
 
 def _unwrap(module: nn.Module) -> None:

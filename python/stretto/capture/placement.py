@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from stretto.base.stats import Stats, join_scopes
-from stretto.capture import entry
-from stretto.capture.guards import boundaries
-from stretto.capture.guards.boundaries import Wrapper
+from stretto.capture import module_hooks
+from stretto.capture.guards import graph_breaks
+from stretto.capture.guards.graph_breaks import Wrapper
 from stretto.capture.replay.options import Options
-from stretto.capture.trace.frames import lock
+from stretto.capture.trace.thread_state import lock
 from stretto.integrations import hooks
 
 # Callers of these methods reach a module's children without passing through its `forward`.
@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
 def place_of_forward(module: nn.Module) -> tuple[dict[str, Any], str]:
     """The dict and key under which the module's own `forward` is, or would be, found."""
     for holder, key in hooks.kept_forwards(module):
-        if isinstance(holder[key], Wrapper) or not boundaries.is_foreign_forward(module, holder[key]):
+        if isinstance(holder[key], Wrapper) or not graph_breaks.is_foreign_forward(module, holder[key]):
             return holder, key
     return vars(module), "forward"
 
@@ -61,7 +61,7 @@ def wrap(module: nn.Module, recipe: Recipe) -> None:
         elif forward.options is None:
             forward.options, forward.stats = recipe.options, recipe.stats
         if forward.module is module:
-            entry.install(module, forward)
+            module_hooks.install(module, forward)
         if _exposes_children(module):
             _watch_assignments()
             _wrap_children(module, recipe)
@@ -80,7 +80,7 @@ def wrap_members(module: nn.Module, recipe: Recipe) -> None:
 def wrap_descendants(module: nn.Module, recipe: Recipe) -> None:
     """Each with the options of the nearest wrapper above it, which may have been compiled apart."""
     for child in _wrap_children(module, recipe):
-        is_dynamos = boundaries.is_dynamos_wrapper(child) or boundaries.has_dynamos_entry(child)
+        is_dynamos = graph_breaks.is_dynamos_wrapper(child) or graph_breaks.has_dynamos_entry(child)
         if not is_dynamos and (forward := wrapper_of(child)) is not None:
             wrap_descendants(child, Recipe.of(forward))
 

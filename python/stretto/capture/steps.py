@@ -11,7 +11,7 @@ from stretto.base.layout import Layout
 from stretto.base.work import Work
 from stretto.capture.lowering.builder import as_tensors
 from stretto.capture.replay.override import Call
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 
 
 def step(
@@ -25,14 +25,14 @@ def step(
 
     A recording keeps the function, which must therefore hold no tensor of the call.
     """
-    if (recorder := frames.recorder()) is not None:
+    if (recorder := thread_state.recorder()) is not None:
         return recorder.add_step(work, function, tensors, results)  # type: ignore[no-any-return]
-    if work.native and frames.passing_through():
+    if work.native and thread_state.passing_through():
         work = work._replace(native=False, refusal="PyTorch runs the whole call")
-    elif call.strict and not work.native and not frames.passing_through():
+    elif call.strict and not work.native and not thread_state.passing_through():
         raise FallbackError(f"strict=True, but PyTorch would run {work.name}: {work.refusal}")
     start = time.perf_counter()
-    with frames.accounted_apart(), frames.at_precision(call.precision):
+    with thread_state.accounted_apart(), thread_state.at_precision(call.precision):
         result = as_tensors(function(*tensors))
     call.stats.add_call([work._replace(scope=call.scope)], [time.perf_counter() - start], start)
     return result

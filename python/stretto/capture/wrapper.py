@@ -19,21 +19,21 @@ from stretto.base.log import logger
 from stretto.base.lru import LRU
 from stretto.base.stats import Stats
 from stretto.base.work import Work
-from stretto.capture import entry, placement
+from stretto.capture import module_hooks, placement
 from stretto.capture.attempt import Attempt, Refusal, record
-from stretto.capture.cache import MAX_RECORDINGS, MAX_SIGNATURES, Cache, Moment, sample_weights
-from stretto.capture.guards import boundaries, keys
+from stretto.capture.cache import MAX_RECORDINGS, MAX_SIGNATURES, Cache, CallInputs, sample_weights
+from stretto.capture.exceptions import ReplayFailed
+from stretto.capture.guards import graph_breaks, keys
 from stretto.capture.guards.scales import Scales, mark
 from stretto.capture.guards.snapshot import Snapshot
+from stretto.capture.processor_products import Routing
 from stretto.capture.replay.options import Options
 from stretto.capture.replay.override import Call as OverriddenCall
 from stretto.capture.replay.override import Override
 from stretto.capture.replay.recording import Recording
-from stretto.capture.routing import Routing
-from stretto.capture.signals import ReplayFailed
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.flops import FlopMeter
-from stretto.capture.trace.frames import lock
+from stretto.capture.trace.thread_state import lock
 from stretto.integrations import diffusers, hooks
 
 _FUNCTION_ATTRIBUTES = frozenset(
@@ -56,7 +56,7 @@ class _Call(NamedTuple):
     tensors: Hashable  # describes those among the arguments
 
 
-class CompiledForward(boundaries.Wrapper):
+class CompiledForward(graph_breaks.Wrapper):
     __slots__ = (
         "__weakref__",
         "_caches",
@@ -93,7 +93,7 @@ class CompiledForward(boundaries.Wrapper):
         self._namespaces = [vars(base) for base in type(module).__mro__]
         with lock:
             all_wrappers.add(self)
-            entry.prepare_modules()
+            module_hooks.prepare_modules()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduce(
@@ -132,10 +132,10 @@ class CompiledForward(boundaries.Wrapper):
             return self._call_with_override(args, kwargs, options, options.override)
         if torch.compiler.is_dynamo_compiling() and self.replaced is None and type(self.module) is self._kind:
             # Dynamo can neither bind a method nor look into the class of a diffusers block.
-            forward = boundaries.forward_in(self._namespaces)
+            forward = graph_breaks.forward_in(self._namespaces)
             if isinstance(forward, FunctionType):
                 return forward(self.module, *args, **kwargs)
-        if frames.under_dynamo() or options is None or frames.passing_through():
+        if thread_state.under_dynamo() or options is None or thread_state.passing_through():
             return self.__wrapped__(*args, **kwargs)
         return interrupts.held(self._call, args, kwargs, options)
 
@@ -194,7 +194,7 @@ class CompiledForward(boundaries.Wrapper):
     @property
     def _foreign(self) -> Any:
         """The `forward` that it wraps, if that is not the class's."""
-        return self.replaced if boundaries.is_foreign_forward(self.module, self.replaced) else None
+        return self.replaced if graph_breaks.is_foreign_forward(self.module, self.replaced) else None
 
     @property
     def _name(self) -> str:
@@ -210,13 +210,13 @@ class CompiledForward(boundaries.Wrapper):
     def _run_override(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, override: Override
     ) -> Any:
-        if frames.recorder() is None:
+        if thread_state.recorder() is None:
             placement.wrap_members(self.module, self._recipe(options))  # a block may have been replaced
         call = self._describe_call(args, kwargs, options)
         with override.entered(call) as call:
-            if frames.recorder() is not None:
+            if thread_state.recorder() is not None:
                 return override.run(call, self.__wrapped__)
-            if frames.passing_through():
+            if thread_state.passing_through():
                 return interrupts.allowed(override.run, call, self.__wrapped__)
             return self._call(call.args, call.kwargs, options)
 
@@ -229,7 +229,7 @@ class CompiledForward(boundaries.Wrapper):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
         self._was_called = True
-        with frames.accounted_apart():
+        with thread_state.accounted_apart():
             if self._foreign is not None:
                 return self._dispatch(args, kwargs, options)
             with diffusers.lora_scale_applied(self.module, kwargs) as kwargs:
@@ -243,7 +243,7 @@ class CompiledForward(boundaries.Wrapper):
         return options.override.run(call, self.__wrapped__)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
-        if observer := frames.find_obstacle():
+        if observer := thread_state.find_obstacle():
             reason = f"it was called under {observer}"
             self._forbid_if_strict(reason, options)
             return self._run_in_python(_Call(args, kwargs, None), reason, None)
@@ -260,7 +260,7 @@ class CompiledForward(boundaries.Wrapper):
         state, numbers = self._current_state()
         leaves = state.leaves + arguments.leaves
         # Libraries leave containers and new layers in training mode, inside models that are not.
-        if self.module.training and state.all_training and not frames.after_graph_break():
+        if self.module.training and state.all_training and not thread_state.after_graph_break():
             return self._run_in_python(call, _TRAINING, None)
         if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves):
             return self._run_in_python(call, _GRADIENTS, None)
@@ -274,18 +274,18 @@ class CompiledForward(boundaries.Wrapper):
         overridden = _describe_override(self.module, options, state.wrappers + arguments.wrappers)
         key = ((call.tensors, shared, keys.describe_modes(), overridden), (state.key, arguments.key))
         cache = self._cache_for(state, options)
-        moment = Moment(state, arguments, Scales(state.slots, numbers, arguments.scales))
-        outcome: Recording | Refusal | Attempt | None = cache.find(key, moment)
+        given = CallInputs(state, arguments, Scales(state.slots, numbers, arguments.scales))
+        outcome: Recording | Refusal | Attempt | None = cache.find(key, given)
         if outcome is None:
-            if frames.exclusively(diffusers.prepare_tables, self.module):
+            if thread_state.exclusively(diffusers.prepare_tables, self.module):
                 return self._dispatch(args, kwargs, options)
             run = partial(self._forward, lifted_args, lifted_kwargs)
-            outcome = frames.exclusively(self._record, cache, key, run, moment)
+            outcome = thread_state.exclusively(self._record, cache, key, run, given)
         if isinstance(outcome, Attempt):
             reason = cast(Refusal, outcome.outcome).reason
             # If the input is to blame, PyTorch says so here, and nothing is remembered.
             result = self._run_in_python(call, reason, None)
-            cache.store(key, moment, outcome)
+            cache.store(key, given, outcome)
             self._forbid_if_strict(reason, options)
             return result
         if isinstance(outcome, Refusal):
@@ -295,12 +295,12 @@ class CompiledForward(boundaries.Wrapper):
             descendant._state = None  # not in use, and it would keep replaced weights alive
         kept = cache.kept if options.freeze else None
         try:
-            inputs = leaves + moment.scales.leaves + arguments.objects
+            inputs = leaves + given.scales.leaves + arguments.objects
             return outcome.replay(inputs, options, self.stats, kept)
         except ReplayFailed as failure:
             reason = str(failure)
         result = self._run_in_python(call, reason, None)  # which raises in turn, if the input is to blame
-        cache.replace(key, moment, Refusal(reason))
+        cache.replace(key, given, Refusal(reason))
         self._forbid_if_strict(reason, options)
         return result
 
@@ -308,7 +308,7 @@ class CompiledForward(boundaries.Wrapper):
         """With the numbers in its slots."""
         state = self._state
         if state is None or (numbers := state.read_slots()) is None:
-            return frames.exclusively(self._walk)
+            return thread_state.exclusively(self._walk)
         return state, numbers
 
     def _walk(self) -> tuple[Snapshot, list[Any]]:
@@ -327,32 +327,32 @@ class CompiledForward(boundaries.Wrapper):
         return cache
 
     def _find_boundary(self, state: Snapshot, arguments: Snapshot) -> str | None:
-        if boundaries.is_hooked(self.module, self.replaced):
+        if graph_breaks.is_hooked(self.module, self.replaced):
             return _REPLACED
         if len(state.scopes) + len(arguments.scopes) > 1:
             hooked = state.has_capturing_hooks or arguments.has_capturing_hooks
-            if reason := boundaries.around_children(hooked):
+            if reason := graph_breaks.around_children(hooked):
                 return reason
         return state.boundary or arguments.boundary
 
     def _record(
-        self, cache: Cache, key: tuple[Hashable, Hashable], run: Callable[[], Any], moment: Moment
+        self, cache: Cache, key: tuple[Hashable, Hashable], run: Callable[[], Any], given: CallInputs
     ) -> Recording | Refusal | Attempt:
         """Gives the whole attempt if that raised, since it is not yet known whether to remember it."""
-        state, arguments, scales = moment
-        if (known := cache.find(key, moment)) is not None:  # another thread has just made it
+        state, arguments, scales = given
+        if (known := cache.find(key, given)) is not None:  # another thread has just made it
             return known
         if unsupported := keys.find_unsupported(state.leaves, state.leaf_names):
             return Refusal(unsupported)
         tensors, values = key
-        if not cache.admit(tensors, (values, cache.answers(key, moment))):
+        if not cache.admit(tensors, (values, cache.answers(key, given))):
             return Refusal(_UNSTABLE)
         start = time.perf_counter()
-        with frames.entered(passes_through=True):
+        with thread_state.entered(passes_through=True):
             attempt = record(run, state, arguments, self.scope, self._name, scales)
         outcome = attempt.outcome
         if isinstance(outcome, Recording) or (outcome.lasts and not outcome.raised):
-            cache.store(key, moment, attempt)
+            cache.store(key, given, attempt)
         seconds = time.perf_counter() - start
         self.stats.add_compilation(seconds, recordings=int(isinstance(outcome, Recording)), scope=self.scope)
         if isinstance(outcome, Recording):
@@ -384,7 +384,7 @@ class CompiledForward(boundaries.Wrapper):
             logger.info("the forward of %s runs in Python: %s", self._name, reason)
         start = time.perf_counter()
         with (
-            frames.entered(passes_through=for_children is None) as frame,
+            thread_state.entered(passes_through=for_children is None) as frame,
             meter if flops is None else nullcontext(),
             routing,
         ):

@@ -17,7 +17,7 @@ from stretto.capture.functions import CompiledFunction, Declined
 from stretto.capture.guards import keys
 from stretto.capture.lowering.builder import as_tensors
 from stretto.capture.replay.options import Options
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.dynamo import mutation, numbers, reports
 from stretto.dynamo.interpreter import Interpreter, dotted, find_obstacle
 
@@ -82,7 +82,7 @@ class CompiledGraph:
         self._version = self._compile(None)
 
     def __call__(self, *args: Any) -> Any:
-        if frames.passing_through():
+        if thread_state.passing_through():
             return self._module.forward(*args)
         stats = reports.current(self._unowned)
         if self._differentiable and torch.is_grad_enabled():
@@ -139,7 +139,7 @@ class CompiledGraph:
         )
 
     def _find_writes(self, inputs: Sequence[Any]) -> bool:
-        if frames.find_observer() or keys.find_unsupported(inputs, self._names[: len(inputs)]):
+        if thread_state.find_observer() or keys.find_unsupported(inputs, self._names[: len(inputs)]):
             return False
         written = mutation.find_written(Interpreter(self._module, set(self._wrapped.values())), inputs)
         self._version = self._compile(written) if written else self._version._replace(written=())

@@ -10,8 +10,8 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stretto.capture.signals import GraphBreak
-from stretto.capture.trace import frames
+from stretto.capture.exceptions import GraphBreak
+from stretto.capture.trace import thread_state
 
 _EXITS = {_enter_autocast: _exit_autocast, _enter_inference_mode: _exit_inference_mode}
 _SIZE_CHECKS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
@@ -50,7 +50,7 @@ class Interpreter(fx.Interpreter):
     def __call__(self, *args: Any) -> tuple[Any, bool]:
         """Returns the graph's results, and whether it leaves gradients enabled."""
         with (
-            frames.entered(passes_through=True) as self._frame,
+            thread_state.entered(passes_through=True) as self._frame,
             torch.set_grad_enabled(torch.is_grad_enabled()),
         ):
             try:

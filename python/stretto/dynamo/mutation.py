@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from stretto.base import devices
-from stretto.capture.signals import GraphBreak
+from stretto.capture.exceptions import GraphBreak
 
 
 def find_written(run: Callable[..., Any], args: Sequence[Any]) -> tuple[int, ...]:

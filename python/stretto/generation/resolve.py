@@ -97,7 +97,7 @@ def _plain_arguments(request: Request, pipeline: Any) -> dict[str, Any]:
     if request.lora and not hasattr(pipeline, "load_lora_weights"):
         raise UsageError(f"argument --lora: must be left out, since diffusers loads none into {name}")
     if request.image and "strength" in takes:
-        strength = call.get("strength", takes["strength"].default)
+        strength = float(takes["strength"].default if strength is None else strength)
         if request.steps * strength < 1:
             raise UsageError(
                 f"argument --image: its strength times --steps must be at least 1; "

@@ -15,7 +15,7 @@ from stretto.runtime import graphs
 from stretto.runtime.cuda import library, self_check
 from stretto.runtime.cuda.engine import CudaEngine
 from stretto.runtime.operators import OperatorEngine
-from stretto.runtime.runner import Choices, Host, Program, Result, Runner
+from stretto.runtime.runner import Host, PlanOptions, RecordedGraph, Result, Runner
 
 # With fewer, copying the arguments and results costs more launches than a graph saves.
 MIN_CAPTURED_STEPS = 8
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     switched_off: tuple[tuple[str, str], ...]
     tf32: tuple[bool, bool]  # in matrix products, and in convolutions
 
-    def plan(self, program: Program) -> Runner:
+    def plan(self, program: RecordedGraph) -> Runner:
         with devices.made_current(program.device):
             if self.why_no_kernels:
                 return _AcceleratorRunner(program, OperatorEngine(program), self)
@@ -47,7 +47,7 @@ class Settings(NamedTuple):
         return _AcceleratorRunner(program, engine, self)
 
 
-def settings(options: Choices, device: torch.device) -> Settings:
+def settings(options: PlanOptions, device: torch.device) -> Settings:
     off = self_check.switched_off(device)
     reason = library.why_unavailable(device) if options.native else "native kernels are switched off"
     products = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
@@ -91,7 +91,7 @@ class _Uploads:
 
 
 class _AcceleratorRunner:
-    def __init__(self, program: Program, engine: Engine, settings: Settings) -> None:
+    def __init__(self, program: RecordedGraph, engine: Engine, settings: Settings) -> None:
         self.graph, self.steps, self.arena_bytes = engine.graph, engine.steps, engine.arena_bytes
         self.why_no_kernels = settings.why_no_kernels
         self._program = program

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stretto import _core
 from stretto.base.calls import capsule, is_interruptible
-from stretto.runtime.runner import Choices, Host, Program, Result, Runner, store
+from stretto.runtime.runner import Host, PlanOptions, RecordedGraph, Result, Runner, store
 
 
 class Settings(NamedTuple):
@@ -18,17 +18,20 @@ class Settings(NamedTuple):
     kept: _core.KeptWeights | None
     onednn: bool
 
-    def plan(self, program: Program) -> Runner:
-        return _CpuRunner(program, _core.Plan(program.graph, *self))
+    def plan(self, program: RecordedGraph) -> Runner:
+        return _CpuRunner(
+            program,
+            _core.Plan(program.graph, self.threads, self.precision, self.native, self.kept, self.onednn),
+        )
 
 
-def settings(options: Choices, kept: _core.KeptWeights | None) -> Settings:
+def settings(options: PlanOptions, kept: _core.KeptWeights | None) -> Settings:
     onednn = torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
     return Settings(torch.get_num_threads(), options.precision, options.native, kept, onednn)
 
 
 class _CpuRunner:
-    def __init__(self, program: Program, plan: _core.Plan) -> None:
+    def __init__(self, program: RecordedGraph, plan: _core.Plan) -> None:
         self.graph, self.steps, self.arena_bytes = plan.graph, plan.steps, plan.arena_bytes
         self.why_no_kernels: str | None = None
         self._program = program

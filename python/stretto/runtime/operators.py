@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stretto import _core
 from stretto.runtime import definitions
-from stretto.runtime.runner import Host, Program, with_shape
+from stretto.runtime.runner import Host, RecordedGraph, with_shape
 
 
 class _Node(NamedTuple):
@@ -25,7 +25,7 @@ class OperatorEngine:
 
     arena_bytes = 0
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: RecordedGraph) -> None:
         schedule = _core.Schedule(program.graph)
         graph = self.graph = schedule.graph
         self.steps = schedule.steps

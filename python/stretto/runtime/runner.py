@@ -14,7 +14,7 @@ from stretto.base.work import Work
 Host = Callable[..., list[Tensor]]
 
 
-class Choices(Protocol):
+class PlanOptions(Protocol):
     """The options of `stretto.compile` that decide a plan."""
 
     @property
@@ -25,7 +25,7 @@ class Choices(Protocol):
     def graphs(self) -> bool: ...
 
 
-class Program(NamedTuple):
+class RecordedGraph(NamedTuple):
     graph: _core.Graph
     device: torch.device
     outputs: Sequence[Layout]  # with the devices that eager would leave them on

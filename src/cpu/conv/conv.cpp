@@ -107,7 +107,7 @@ std::optional<std::string> refusal(const Graph& graph, const Node& node) {
   const int64_t groups = node.integer("groups");
   const int64_t lanes =
       is_depthwise(graph, node) ? groups : filter[0] / groups * (groups > 1 ? 1 : filter[1]);
-  if (auto slow = refuse_if_thin(graph, node, lanes)) return slow;
+  if (auto slow = refuse_if_few_lanes(graph, node, lanes)) return slow;
   return refuse_unless_floats(graph, node, node.inputs.size());
 }
 

@@ -95,7 +95,7 @@ class Linear final : public Kernel {
 };
 
 std::optional<std::string> refusal(const Graph& graph, const Node& node) {
-  if (auto slow = refuse_if_thin(graph, node, element_count(graph.shape(node.output())))) return slow;
+  if (auto slow = refuse_if_few_lanes(graph, node, element_count(graph.shape(node.output())))) return slow;
   return refuse_unless_floats(graph, node, node.inputs.size());
 }
 

@@ -23,7 +23,7 @@ Matmul::Matmul(const Problem& problem, const Target& target, Workspace& workspac
   std::set<int64_t> matrices;
   for (const Segment& segment : problem.segments) {
     shape.rows = segment.rows.count;
-    if (contiguous && is_thin(shape, target)) {
+    if (contiguous && has_few_rows(shape, target)) {
       few.segments.push_back(segment);
     } else {
       many.segments.push_back(segment);

@@ -97,7 +97,7 @@ Arithmetic choose_arithmetic(const ProductShape& shape, const Target& target) {
           floats};
 }
 
-bool is_thin(const ProductShape& shape, const Target& target) {
+bool has_few_rows(const ProductShape& shape, const Target& target) {
   // Each dot product ends in a sum across lanes, which short ones do not repay.
   constexpr int64_t kLeastVectors = 8;
   return shape.rows < kLeastRows && shape.taps == 1 && shape.channels >= kLeastVectors * target.micro.lanes;

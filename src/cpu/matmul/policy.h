@@ -32,7 +32,7 @@ struct Arithmetic {
 Arithmetic choose_arithmetic(const ProductShape& shape, const Target& target);
 
 /// Whether dot products with the weights as they lie beat packing them.
-bool is_thin(const ProductShape& shape, const Target& target);
+bool has_few_rows(const ProductShape& shape, const Target& target);
 
 /// The int16 microkernel, if Winograd's products may use it in tiles of this size. No other low-precision
 /// type is precise enough for them.

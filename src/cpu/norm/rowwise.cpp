@@ -95,7 +95,7 @@ std::unique_ptr<Kernel> prepare_reduce(const Site& site, const Target& target) {
 }
 
 std::optional<std::string> reduce_refusal(const Graph& graph, const Node& node) {
-  if (auto slow = refuse_if_thin(graph, node, graph.shape(node.inputs[0]).back())) return slow;
+  if (auto slow = refuse_if_few_lanes(graph, node, graph.shape(node.inputs[0]).back())) return slow;
   const DType dtype = graph.dtype(node.inputs[0]);
   if (node.text("kind") == "sum" && is_integral(dtype) && dtype != DType::kBool &&
       dtype == graph.dtype(node.output()))

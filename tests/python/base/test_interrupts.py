@@ -13,7 +13,7 @@ from torch import nn
 
 import stretto
 from stretto.base import interrupts
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from support import Block, assert_close, assert_thread_is_clean, eager, reasons
 
 X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
@@ -110,7 +110,7 @@ def test_a_wait_for_another_threads_recording_can_be_stopped():
     gave_up = []
 
     def record_slowly():
-        with frames.lock:
+        with thread_state.lock:
             taken.set()
             while not done.wait(0.01) and not interrupts_are_taken():
                 pass

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from stretto.cli.arguments import SCHEDULERS
+from stretto.generation.request import SCHEDULERS
 from stretto.loading import seeded
 
 

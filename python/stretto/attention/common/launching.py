@@ -10,7 +10,7 @@ from stretto.attention.common import kernels
 from stretto.attention.common.backend import Attention
 from stretto.base import tracing
 from stretto.base.work import Work
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 
 
 def launch(
@@ -23,7 +23,7 @@ def launch(
     """Gives the output and the lse that `run` fills, and enters the call in any open `stretto.profile`."""
     start = time.perf_counter()
     query, key, value = operands
-    precision = frames.step_precision()
+    precision = thread_state.step_precision()
     kernel, output, lse = kernels.prepare(
         query, key, value, scale, return_lse=return_lse, precision=precision or "exact"
     )
@@ -33,6 +33,6 @@ def launch(
 
 
 def record(backend: str, query: Tensor, key: Tensor, start: float) -> None:
-    if tracing.traces and frames.step_precision() is None:  # a compiled module enters its own steps
+    if tracing.traces and thread_state.step_precision() is None:  # a compiled module enters its own steps
         work = Work("attention", f"{list(query.shape)} to {list(key.shape)}", "", True, "", 0, 0, 0)
         tracing.add(f"stretto.attention.{backend}", "", [work], [time.perf_counter() - start], start)

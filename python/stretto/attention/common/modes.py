@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stretto.capture.functions import is_plain_inference
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MAX_HEAD_SIZE = 1 << 14  # of the kernels
@@ -32,10 +32,10 @@ def are_plain(tensors: Sequence[Tensor | None], on_cpu: bool = True) -> bool:
 
 
 def _is_watched() -> bool:
-    if not frames.after_graph_break():
-        return frames.find_observer() is not None
-    with frames.accounted_apart():  # which sets aside the compiler's own modes
-        return frames.find_observer() is not None
+    if not thread_state.after_graph_break():
+        return thread_state.find_observer() is not None
+    with thread_state.accounted_apart():  # which sets aside the compiler's own modes
+        return thread_state.find_observer() is not None
 
 
 def _is_autocast(device_type: str) -> bool:

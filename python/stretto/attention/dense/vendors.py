@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stretto.attention.common.dense import UNBOUNDED, Options, Result
 from stretto.attention.dense.native import NativeAttention
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 
 
 @functools.cache
@@ -50,7 +50,7 @@ class _Vendor(NativeAttention):
 
     def _can_take(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
         """Both need NVIDIA's Ampere or later. Only outputs have gradients in flash-attn, and none in Sage."""
-        if frames.find_observer() is not None:
+        if thread_state.find_observer() is not None:
             return False
         if (
             query.is_cuda

@@ -19,7 +19,7 @@ from stretto.base.layout import Layout
 from stretto.base.work import Work
 from stretto.capture.replay.override import Call
 from stretto.capture.steps import step
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.integrations import denoisers, hooks, pipelines
 from stretto.integrations.denoisers import Architecture, Cut, Grid, Layer
 
@@ -141,13 +141,13 @@ def _with_arguments(call: Call, given: Mapping[str, Any]) -> Call:
 
 def _run_in_python(reason: str) -> None:
     """Keeps what follows out of the recording of a module that holds the model."""
-    if (recorder := frames.recorder()) is not None:
+    if (recorder := thread_state.recorder()) is not None:
         raise recorder.stop(reason)
 
 
 def _current_step(given: Mapping[str, Any]) -> int:
     _run_in_python("it holds a model with dense_steps")
-    with frames.accounted_apart():
+    with thread_state.accounted_apart():
         found = pipelines.current_step(pipelines.caller(), given.get("timestep"))
     if found is None:
         raise RuntimeError(
@@ -183,7 +183,7 @@ def _divide(call_state: CallState, ranks: Ranks, call: Call, given: dict[str, An
     _run_in_python("it holds a model that spans ranks")
     model, pipeline = call_state.model, pipelines.caller()
     obstacle = _find_obstacle(call_state, given)
-    with frames.accounted_apart():
+    with thread_state.accounted_apart():
         facts = {
             "the model": type(model).__name__,
             "attention": repr(call_state.settings.config),

@@ -21,7 +21,7 @@ from stretto.attention.parallel.ranks import length
 from stretto.base import pickling
 from stretto.base.stats import join_scopes
 from stretto.capture.replay.override import Call, Override
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.modes import unpatched
 from stretto.integrations import denoisers
 
@@ -128,14 +128,14 @@ def _kept_for_backward(call_state: CallState) -> Iterator[None]:
     """Gradient checkpointing calls each block again, after the model's own call has ended."""
     state, name = vars(call_state.model), "_gradient_checkpointing_func"
     checkpoint = state.get(name) if state.get("gradient_checkpointing") and torch.is_grad_enabled() else None
-    if checkpoint is None or frames.recorder() is not None:
+    if checkpoint is None or thread_state.recorder() is not None:
         yield
         return
-    in_pytorch = frames.passing_through()
+    in_pytorch = thread_state.passing_through()
 
     def checkpoint_with_state(block: nn.Module, *args: Any) -> Any:
         def repeatable(*args: Any) -> Any:
-            with _set("call_state", call_state), frames.entered(passes_through=in_pytorch):
+            with _set("call_state", call_state), thread_state.entered(passes_through=in_pytorch):
                 return block(*args)
 
         return checkpoint(repeatable, *args)
@@ -147,7 +147,7 @@ def _kept_for_backward(call_state: CallState) -> Iterator[None]:
         state[name] = checkpoint
 
 
-class _Catcher(frames.OwnMode):
+class _Catcher(thread_state.OwnMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         function, kwargs = unpatched(function), kwargs or {}
         if function is _ATTENTION:
@@ -192,7 +192,7 @@ class _Everywhere(_Catcher):
         given = (*options, *["attn_mask"] * (arguments.get("attn_mask") is not None))
         operands = _operands(arguments)
         backend = backends.find_dense(config.backend, operands.query, given)
-        if backend is None or (backends.is_planned(backend) and frames.recorder() is not None):
+        if backend is None or (backends.is_planned(backend) and thread_state.recorder() is not None):
             return None
         return backends.attend_densely(self._call, backend, operands, options | options_of(config, 0))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from stretto.loading.architectures import PIXELS_PER_LATENT
 
 if TYPE_CHECKING:
-    from stretto.bench.inputs import Source
+    from stretto.bench.presets.source import Source
 
 # A part is named as pipelines name that component. The value says what one call of it is.
 PART_ROLES = {

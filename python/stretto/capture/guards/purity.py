@@ -42,7 +42,7 @@ _TRUST = {
         """,
         Trust.PLUMBING: """
             stretto.attention stretto.base.interrupts stretto.capture.trace.recorder
-            stretto.capture.trace.repeats stretto.capture.wrapper stretto.capture.entry
+            stretto.capture.trace.repeats stretto.capture.wrapper stretto.capture.module_hooks
             torch._compile torch._dynamo torch._ops torch._library torch.library torch.overrides
             torch.utils._device torch.utils._python_dispatch torch.utils._pytree
         """,

@@ -27,7 +27,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stretto.capture.guards import boundaries, code, purity
+from stretto.capture.guards import code, graph_breaks, purity
 from stretto.capture.guards.keys import EXACT, PLAIN_TENSORS, Identity, Key, constant_token
 from stretto.capture.guards.scales import Scale, Slot, is_number
 from stretto.capture.guards.watch import MISSING, Change, Variable, Watch
@@ -52,7 +52,7 @@ _UNWATCHED = frozenset({n for n in vars(nn.Module()) if "hook" in n} | {"_non_pe
 _NOT_IN_KEY = frozenset(
     {
         "forward",
-        boundaries.ENTRY,
+        graph_breaks.ENTRY,
         transformers.INSTALLED_FLAG,
         *_REGISTRIES,
         *_FORWARD_HOOKS,
@@ -259,7 +259,7 @@ class Snapshot:
                 self._add_items(path, self.watch.add_dict(vars(value)))
         elif kind is Scale:
             self.scales.append(value)
-        elif isinstance(value, boundaries.Wrapper):
+        elif isinstance(value, graph_breaks.Wrapper):
             self._add_items(path, [("forward", value.__wrapped__)])
         elif isinstance(value, FunctionType):
             self._expand_function(path, value)
@@ -288,7 +288,9 @@ class Snapshot:
             self._find_scales(module)
         attributes, watched = _split_names(names := tuple(state))
         if not watched:
-            self._stop(f"{path or 'it'} {boundaries.in_forward(module, None) or 'is not initialised'}")
+            self._stop(
+                f"{path or 'it'} {graph_breaks.why_not_recordable(module, None) or 'is not initialised'}"
+            )
             return
         if id(state) in self._announced:
             entries = dict(self._watch_items(state))
@@ -309,13 +311,13 @@ class Snapshot:
                 tokens.append(None)
 
         forward = None if module is self._owner else state.get("forward")
-        if forward is not None and boundaries.is_foreign_forward(module, forward):
+        if forward is not None and graph_breaks.is_foreign_forward(module, forward):
             self._add_items(path, [("forward", forward)])
-        if reason := boundaries.in_forward(module, forward):
+        if reason := graph_breaks.why_not_recordable(module, forward):
             self._stop(f"{path or 'it'} {reason}")
         if module is self._owner:
             return
-        if isinstance(forward, boundaries.Wrapper):
+        if isinstance(forward, graph_breaks.Wrapper):
             self.wrappers.append(forward)
         if not state["_forward_hooks"] and not state["_forward_pre_hooks"]:
             watch.add_empty((state["_forward_hooks"], state["_forward_pre_hooks"]))

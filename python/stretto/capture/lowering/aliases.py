@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from stretto.capture.exceptions import GraphBreak
 from stretto.capture.lowering.builder import Builder, Shape, Spec, Value
-from stretto.capture.signals import GraphBreak
 
 MAX_COPIES = 32
 

@@ -12,7 +12,7 @@ import torch
 from stretto import _core
 from stretto.base import devices
 from stretto.base.work import Work
-from stretto.capture.signals import GraphBreak
+from stretto.capture.exceptions import GraphBreak
 
 # Nodes that depend on no argument or weight are computed once, here, by PyTorch. Position tables then match
 # eager's bit for bit, which matters where a logarithm is truncated to a bucket. Larger results stay nodes.

@@ -5,10 +5,10 @@ import math
 import torch
 
 from stretto.base import devices
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering.builder import MAX_FOLDED_ELEMENTS, Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
-from stretto.capture.signals import Unsupported
 
 _TYPES = (torch.complex64, torch.complex128)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from stretto.capture.exceptions import GraphBreak, Unsupported
 from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.programs import converted
 from stretto.capture.lowering.registry import Call, lowers
-from stretto.capture.signals import GraphBreak, Unsupported
 
 
 def _join(call: Call, parts: Sequence[Value], dim: int) -> Value:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from stretto.capture.exceptions import GraphBreak, Unsupported
 from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
-from stretto.capture.signals import GraphBreak, Unsupported
 
 
 def _check_parameters(x: Value, *parameters: Value | None) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from stretto.base import devices
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering import complex_numbers
 from stretto.capture.lowering.builder import ROUNDINGS, Value
 from stretto.capture.lowering.programs import Expression, converted, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers
-from stretto.capture.signals import Unsupported
 
 # Every integer up to here is a float32, so comparing with it gives one answer in both kinds of arithmetic.
 _MAX_EXACT_FLOAT32 = 2**24

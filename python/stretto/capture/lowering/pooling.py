@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering.builder import Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.reductions import combine, reduce
 from stretto.capture.lowering.registry import Call, lowers
-from stretto.capture.signals import Unsupported
 
 MAX_WINDOW = 27
 

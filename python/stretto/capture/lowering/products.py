@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.programs import emit
 from stretto.capture.lowering.registry import Call, lowers, require_one_dtype
-from stretto.capture.signals import Unsupported
 
 
 def _require_floating(x: Value) -> None:

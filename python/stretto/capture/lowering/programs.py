@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering.builder import ROUNDINGS, Builder, Closure, Spec, Value
-from stretto.capture.signals import Unsupported
 
 Expression = Any  # a Value, a number, or a tuple of a scalar operator's name and its operands
 

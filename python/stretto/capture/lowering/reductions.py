@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stretto.base import devices
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering.builder import Builder, Spec, Value
 from stretto.capture.lowering.movement import gather
 from stretto.capture.lowering.programs import Expression, emit, is_integral
 from stretto.capture.lowering.registry import Call, lowers
-from stretto.capture.signals import Unsupported
 
 _CLOSURES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "sum": lambda t: t.sum(-1, dtype=t.dtype),

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stretto.capture.exceptions import Unsupported
 from stretto.capture.lowering.builder import Spec, Value
 from stretto.capture.lowering.registry import Call, lowers
-from stretto.capture.signals import Unsupported
 
 MAX_SIDE = 1 << 22  # each side has a table
 

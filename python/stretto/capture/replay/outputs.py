@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from stretto.base.layout import Layout
+from stretto.capture.exceptions import GraphBreak
 from stretto.capture.guards import purity
 from stretto.capture.guards.keys import constant_token
 from stretto.capture.guards.snapshot import Snapshot
 from stretto.capture.lowering.aliases import Geometry, Memory
 from stretto.capture.replay.edits import contents_of, fill
-from stretto.capture.signals import GraphBreak
 from stretto.capture.trace.importer import Importer
 from stretto.integrations import transformers
 

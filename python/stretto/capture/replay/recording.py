@@ -13,14 +13,14 @@ from stretto.base.log import logger
 from stretto.base.lru import LRU
 from stretto.base.stats import Stats, common_path
 from stretto.base.work import Work
+from stretto.capture.exceptions import ReplayFailed, describe_error
 from stretto.capture.lowering.builder import Builder, as_tensors
 from stretto.capture.replay.options import Options
 from stretto.capture.replay.outputs import Outputs
-from stretto.capture.signals import ReplayFailed, describe_error
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.closures import Draw
 from stretto.runtime import accelerator, cpu
-from stretto.runtime.runner import Program, Runner
+from stretto.runtime.runner import RecordedGraph, Runner
 
 MAX_PLANS = 4  # for different thread counts and precisions
 
@@ -40,7 +40,7 @@ class Recording:
         self._sources = [s if isinstance(s, int) else devices.moved(s, device) for s in builder.sources]
         constants = {i for i, source in enumerate(builder.sources) if not isinstance(source, int)}
         lasting = frozenset(builder.weights | constants)
-        self._program = Program(builder.graph, device, outputs.buffers, lasting, builder.obstacle)
+        self._program = RecordedGraph(builder.graph, device, outputs.buffers, lasting, builder.obstacle)
         self._python_steps = builder.steps
         self._outputs = outputs
         self._name = name
@@ -75,7 +75,7 @@ class Recording:
         )
         states = [each.get_state() for each in generators]
         try:
-            with torch.no_grad(), torch._C._DisableAutocast(), frames.at_precision(options.precision):
+            with torch.no_grad(), torch._C._DisableAutocast(), thread_state.at_precision(options.precision):
                 buffers, times, notes = interrupts.allowed(runner.run, inputs, host)
         except (RuntimeError, IndexError, ValueError) as error:
             # A Python step may have talked to other ranks, and a bad index is fatal to a GPU's context.

@@ -11,11 +11,11 @@ from torch.utils._mode_utils import no_dispatch
 from stretto.base import devices
 from stretto.base.layout import Layout, device_of
 from stretto.base.lru import LRU
+from stretto.capture.exceptions import GraphBreak
 from stretto.capture.guards import keys
 from stretto.capture.lowering.builder import Shape, as_tensors
 from stretto.capture.lowering.operators import traits_of
 from stretto.capture.lowering.registry import map_arguments
-from stretto.capture.signals import GraphBreak
 
 MAX_PREDICTIONS = 4096  # about ten sizes of SDXL
 

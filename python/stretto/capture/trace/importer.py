@@ -10,13 +10,13 @@ import torch
 from stretto.base import devices
 from stretto.base.layout import Layout
 from stretto.base.work import Work
+from stretto.capture.exceptions import GraphBreak, Unsupported
 from stretto.capture.guards import keys
 from stretto.capture.lowering import Call
 from stretto.capture.lowering.aliases import MAX_COPIES, Alias, Geometry, Memory, OpaqueView
 from stretto.capture.lowering.builder import Builder, Closure, Spec, Value, as_tensors
 from stretto.capture.lowering.operators import traits_of
 from stretto.capture.lowering.registry import map_arguments
-from stretto.capture.signals import GraphBreak, Unsupported
 from stretto.capture.trace.closures import Draw, view_of_copy, with_layouts
 from stretto.capture.trace.fakes import make_fake, predict, relay_out
 from stretto.capture.trace.flops import estimate_flops

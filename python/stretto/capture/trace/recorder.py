@@ -14,12 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from stretto.base import devices, interrupts
 from stretto.base.layout import Layout
 from stretto.base.work import Work
+from stretto.capture.exceptions import GraphBreak, describe_error
 from stretto.capture.guards import scales
 from stretto.capture.lowering.builder import as_tensors
 from stretto.capture.lowering.operators import is_autocast, traits_of
 from stretto.capture.lowering.registry import map_arguments
-from stretto.capture.signals import GraphBreak, describe_error
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.fakes import query
 from stretto.capture.trace.importer import Importer
 from stretto.capture.trace.modes import OverlappingMode, unpatched
@@ -87,7 +87,7 @@ class Recorder:
                 torch.inference_mode(),
                 torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING),
                 torch.set_grad_enabled(self._grad_at_entry),
-                frames.recorded_by(self),
+                thread_state.recorded_by(self),
                 _Functions(self),
                 _Operators(self),
             ):
@@ -205,7 +205,7 @@ class Recorder:
 
     def _current_scope(self) -> str:
         """Read from the stack, because hooks that tracked it would be seen by other threads."""
-        if (scope := frames.scope()) is not None:
+        if (scope := thread_state.scope()) is not None:
             return scope
         frame: Any = sys._getframe()
         while frame is not None:

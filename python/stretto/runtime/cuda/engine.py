@@ -10,7 +10,7 @@ from stretto import _core
 from stretto.base.calls import capsule, is_interruptible
 from stretto.runtime import agreement, definitions
 from stretto.runtime.cuda import library, self_check
-from stretto.runtime.runner import Host, Program, store
+from stretto.runtime.runner import Host, RecordedGraph, store
 
 _PRODUCTS = frozenset({"conv", "linear", "matmul"})
 
@@ -19,7 +19,7 @@ class CudaEngine:
     """An `Engine`, on PyTorch's current stream and with memory from its allocator."""
 
     def __init__(
-        self, program: Program, precision: str, off: dict[str, str], tf32: tuple[bool, bool]
+        self, program: RecordedGraph, precision: str, off: dict[str, str], tf32: tuple[bool, bool]
     ) -> None:
         self._plan = library.context(program.device).plan(program.graph, precision, off, *tf32)
         self.graph, self.steps, self.arena_bytes = self._plan.graph, self._plan.steps, self._plan.arena_bytes

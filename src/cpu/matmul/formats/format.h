@@ -5,8 +5,8 @@
 
 namespace stretto::cpu {
 
-/// How weights are stored. Packing is the only code that looks at them, a few rows at a time and through
-/// `decode`, so a new format needs no microkernel of its own.
+/// How weights are stored. Packing reads a few rows at a time through `decode`, so a new format needs no
+/// microkernel of its own. `Weights::columns` alone reads the storage directly, and takes only float types.
 struct WeightFormat {
   DType storage;
   /// Some channels of the rows at `stored`, as floats of any width: where they lie, or else in `scratch`,

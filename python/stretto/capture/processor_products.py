@@ -10,7 +10,7 @@ from stretto.capture.cache import MAX_RECORDINGS
 from stretto.capture.functions import CompiledFunction, Declined
 from stretto.capture.lowering.builder import as_tensors
 from stretto.capture.replay.options import Options
-from stretto.capture.trace import frames
+from stretto.capture.trace import thread_state
 from stretto.capture.trace.modes import unpatched
 
 _PRODUCTS = frozenset({torch.nn.functional.scaled_dot_product_attention, torch.bmm, torch.baddbmm})
@@ -19,7 +19,7 @@ _PRODUCTS = frozenset({torch.nn.functional.scaled_dot_product_attention, torch.b
 _compiled: "weakref.WeakKeyDictionary[Stats, dict[Any, CompiledFunction]]" = weakref.WeakKeyDictionary()
 
 
-class Routing(frames.OwnMode):
+class Routing(thread_state.OwnMode):
     def __init__(self, options: Options, stats: Stats) -> None:
         self._options = options
         self._stats = stats

@@ -66,7 +66,7 @@ def is_hooked(module: nn.Module, forward: object) -> bool:
     return is_special and is_foreign_forward(module, forward)
 
 
-def in_forward(module: nn.Module, forward: object) -> str | None:
+def why_not_recordable(module: nn.Module, forward: object) -> str | None:
     """Why the module's own forward is a boundary, as the end of a sentence about the module."""
     if isinstance(module, torch.jit.ScriptModule):
         return "is TorchScript"

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from stretto.capture.guards import boundaries
-from stretto.capture.trace import frames
+from stretto.capture.guards import graph_breaks
+from stretto.capture.trace import thread_state
 
 
-class Entry(boundaries.Entry):
+class Entry(graph_breaks.Entry):
     """Lies where `nn.Module.__call__` looks first, so it sees the calls that no longer reach the wrapper."""
 
     __slots__ = ("wrapper",)
@@ -28,32 +28,32 @@ class Entry(boundaries.Entry):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         wrapper = self.wrapper
-        if frames.under_dynamo():
+        if thread_state.under_dynamo():
             return wrapper.module._call_impl(*args, **kwargs)
         module = sys._getframe(1).f_locals.get("self", wrapper.module)
         if module is not wrapper.module:  # it was given the other's `__dict__`
-            del vars(module)[boundaries.ENTRY]
+            del vars(module)[graph_breaks.ENTRY]
             _adopt(module)
-        elif vars(module).get("forward") is not wrapper and not frames.passing_through():
+        elif vars(module).get("forward") is not wrapper and not thread_state.passing_through():
             return wrapper.call_when_replaced(args, kwargs)
         return module._call_impl(*args, **kwargs)
 
 
 def install(module: nn.Module, wrapper: Any) -> None:
-    present = vars(module).get(boundaries.ENTRY)
+    present = vars(module).get(graph_breaks.ENTRY)
     if present is None or (isinstance(present, Entry) and present.wrapper is not wrapper):
-        vars(module)[boundaries.ENTRY] = Entry(wrapper)
+        vars(module)[graph_breaks.ENTRY] = Entry(wrapper)
 
 
 def uninstall(module: nn.Module) -> None:
-    if isinstance(vars(module).get(boundaries.ENTRY), Entry):
-        del vars(module)[boundaries.ENTRY]
+    if isinstance(vars(module).get(graph_breaks.ENTRY), Entry):
+        del vars(module)[graph_breaks.ENTRY]
 
 
 def _adopt(module: nn.Module) -> None:
     """Takes a module that has just been copied or unpickled."""
     wrapper: Any = vars(module).get("forward")
-    if isinstance(wrapper, boundaries.Wrapper):
+    if isinstance(wrapper, graph_breaks.Wrapper):
         if wrapper.module is not module:
             wrapper = vars(module)["forward"] = wrapper.copy_for(module)
         install(module, wrapper)
@@ -75,6 +75,6 @@ def prepare_modules() -> None:
         _adopt(replica := replicate(module))
         return replica
 
-    nn.Module.__annotations__.pop(boundaries.ENTRY, None)  # TorchScript raises if it has to read this one
+    nn.Module.__annotations__.pop(graph_breaks.ENTRY, None)  # TorchScript raises if it has to read this one
     nn.Module.__setstate__ = set_own_state  # type: ignore[method-assign, assignment]
     nn.Module._replicate_for_data_parallel = replicate_apart  # type: ignore[method-assign, assignment]
