@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from stretto.bench.ep import hosts, job
-from stretto.cli.bench import ep as bench
+from stretto.bench.ep import hosts, job, table
 
 
 @pytest.mark.ep
@@ -13,7 +12,7 @@ def test_a_small_run_times_every_rival_that_is_here(command):
     status, out, err = command("bench", "ep", *sizes, "--rounds", 1, "--links", 1, "--json", "results.json")
     assert status == 0, out + err
     document = json.loads(Path("results.json").read_text())
-    assert document["version"] == 1 and out.strip() == bench.render(document)
+    assert document["version"] == 1 and out.strip() == table.render(document)
     few, many = document["results"]
     assert (few["mode"], many["mode"]) == ("low latency", "throughput")
     rivals = {"stretto", "gloo"} | (set() if job.lack_of_mpi() else {"mpi"})

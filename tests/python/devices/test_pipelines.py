@@ -7,7 +7,6 @@ import torch
 
 import pretend_device
 import stretto
-from stretto import attention
 from stretto.attention import AttentionConfig
 from stretto.runtime.cuda import self_check
 from support import native_steps, reasons, relative_error, replays
@@ -120,7 +119,7 @@ def test_sparse_attention_in_a_video_pipeline_runs_on_its_kernel(gpu, monkeypatc
     actual = families.run("wan", pipe, **size).cpu()
     assert "sliding_tile attention" in native_steps(pipe)
     assert self_check.passes(gpu)["sparse_attention"] > 0
-    monkeypatch.setattr(attention.gpu, "kernels_can_take", lambda *_: False)
+    monkeypatch.setattr("stretto.attention.common.gpu.kernels_can_take", lambda *_: False)
     assert (
         relative_error(actual, families.run("wan", pipe, **size).cpu())
         < 0.01

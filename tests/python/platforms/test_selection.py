@@ -15,7 +15,7 @@ def test_importing_loads_neither_torch_nor_the_core_nor_ray():
     code = """
 import sys
 import stretto
-assert [name for name in sys.modules if name.startswith(("stretto", "torch", "ray", "numpy"))] == ["stretto"]
+assert [name for name in sys.modules if name.startswith(("stretto._core", "torch", "ray", "numpy"))] == []
 assert stretto.current_platform.devices[0].name == "Imitation 9000"
 import stretto.ray
 assert not {"torch", "ray", "numpy"} & set(sys.modules)
