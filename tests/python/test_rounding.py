@@ -83,6 +83,14 @@ def test_every_reader_of_a_product_sees_the_same_number(dtype, rows, autocast):
     assert not weights.isnan().any() and not gaps.any()
 
 
+def test_what_a_product_reads_is_rounded_if_its_result_is_compared():
+    def signs(x):
+        return functional.linear(x * 1.7, weight) > 0
+
+    x, weight = torch.randn(5000, 8).bfloat16(), torch.randn(8, 8).bfloat16()
+    assert torch.equal(stretto.compile(Function(signs))(x), signs(x))
+
+
 def test_a_returned_value_is_the_one_that_was_read():
     module = stretto.compile(Function(lambda x: (h := x * 1.7, h.float())), strict=True)
     half, wide = module(torch.randn(9, 9).bfloat16())
@@ -111,6 +119,14 @@ def convolution(x, weight, precision="exact"):
 @pytest.mark.parametrize("filters", [torch.ones, lambda *shape: torch.randint(-90, 90, shape).float()])
 def test_a_convolution_counts_exactly(filters):
     assert torch.equal(*convolution((torch.rand(1, 64, 45, 51) < 0.5).float(), filters(64, 64, 3, 3)))
+
+
+def test_a_huge_channel_stays_out_of_the_outputs_whose_filters_ignore_it():
+    x, weight = torch.randn(1, 64, 45, 51), torch.randn(64, 64, 3, 3)
+    weight[:16, 32:] = weight[16:, 32:, 1:] = weight[16:, 32:, :, 1:] = 0
+    x[0, 40, 20, 20] = 1e9
+    actual, expected = convolution(x, weight)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("odd", [0.0, 1e5, 1e12, torch.inf, torch.nan])

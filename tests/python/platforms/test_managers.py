@@ -42,7 +42,7 @@ def test_a_rank_gets_its_device_and_streams(
         runtime.reset_mock()
         manager.set_device(spelling)
         runtime.set_device.assert_called_once_with(mine)
-    stream = manager.create_stream(mine)
+    stream = manager.create_stream(f"{kind}:1")
     runtime.Stream.assert_called_once_with(mine)
     with manager.get_stream_context(stream), manager.get_stream_context(None):
         runtime.stream.assert_called_once_with(stream)
@@ -58,6 +58,14 @@ def test_a_rank_gets_its_device_and_streams(
         manager.get_devices()
     monkeypatch.setenv(variable, "")
     assert not manager.is_available()
+
+
+@pytest.mark.parametrize(("assigned", "device"), [([], "cpu"), (["2"], "cuda:2")])
+def test_a_ray_worker_gets_what_ray_assigned(machine, torch_build, monkeypatch, assigned, device):
+    machine.nvidia(4)
+    torch_build(cuda="13.0")
+    monkeypatch.setattr("stretto.platforms.managers._ray_ids", lambda _: assigned)
+    assert stretto.current_platform.device_manager.get_devices() == [torch.device(device)]
 
 
 def test_rays_xpu_ids_are_those_of_the_mask(machine, torch_build, monkeypatch):

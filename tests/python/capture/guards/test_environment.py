@@ -158,3 +158,11 @@ def test_diffusers_attention_backend_is_honoured_inside_its_block(monkeypatch):
     assert torch.equal(model(*args).sample, plain)
     assert recordings(model) == 2
     assert_all_native(model)
+
+
+def test_the_shape_of_a_tensor_outside_the_module_is_guarded(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "table", torch.ones(2), raising=False)
+    module = stretto.compile(Function(lambda x: x * len(nn.Linear.table)), strict=True)
+    module(X)
+    nn.Linear.table.resize_(3)
+    assert_close(module(X), 3 * X)

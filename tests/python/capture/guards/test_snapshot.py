@@ -221,3 +221,18 @@ def test_state_beyond_the_limit_runs_in_python(monkeypatch):
     module.history = list(range(1000))
     assert_matches_eager(stretto.compile(module), torch.randn(2, 8))
     assert "more than 1,000 values" in reasons(module)
+
+
+def test_whether_gradients_are_enabled_is_guarded():
+    module = stretto.compile(Function(lambda x: x * (1 + torch.is_grad_enabled())), strict=True)
+    assert module(torch.ones(1)).item() == 1
+    with torch.enable_grad():
+        assert module(torch.ones(1)).item() == 2
+
+
+def test_a_renamed_key_is_noticed():
+    table = {"gain": 2}
+    module = stretto.compile(Function(lambda x: x * table.get("gain", 1)), strict=True)
+    module(torch.ones(1))
+    table["other"] = table.pop("gain")
+    assert module(torch.ones(1)).item() == 1

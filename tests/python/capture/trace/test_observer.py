@@ -294,3 +294,17 @@ def test_pytorchs_own_blocks_are_recorded_whole_and_end(block):
     assert_close([module(X), module(X)], [X + 1] * 2)
     assert_recorded_whole(module)
     assert_thread_is_clean(grad=False)
+
+
+def test_a_helpers_write_to_what_it_is_passed_happens_once_though_other_threads_exist():
+    def advance(counts):
+        counts[0] += 1
+
+    def count(x):
+        advance(totals)
+
+    totals = [0]
+    module = stretto.compile(Function(count))
+    with meanwhile(int, count.__code__):
+        module(X)
+    assert totals == [1]
