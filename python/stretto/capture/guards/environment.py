@@ -40,6 +40,7 @@ class Footprint:
     seeds: tuple[Any, ...]  # the classes, Python modules and functions among the module's state
     codes: tuple[tuple[CodeType, dict[str, Any]], ...]  # with their globals
     settings: tuple[Callable[[], Any], ...]
+    strings: frozenset[str]  # among the state and the arguments, which `getattr` may be given
     asked_for_gradients: bool  # whether it read a tensor's `requires_grad`
     key: Key
 
@@ -51,10 +52,13 @@ class Footprint:
 
 
 class Environment(Snapshot):
-    def __init__(self, seeds: Iterable[Any], state: Snapshot, is_final: bool) -> None:
+    def __init__(
+        self, seeds: Iterable[Any], strings: frozenset[str], state: Snapshot, is_final: bool
+    ) -> None:
         """What `state` holds is its to guard. One that is not final grows while the recording runs."""
         super().__init__(())
         self._seeds = tuple(seeds)
+        self._strings = strings
         self._known = state.indices
         self._is_final = is_final
         self._codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
@@ -71,11 +75,12 @@ class Environment(Snapshot):
     @classmethod
     def starting_from(cls, state: Snapshot, arguments: Snapshot) -> "Environment":
         found = {id(each): each for each in (*state.objects, *arguments.objects) if _is_seed(each)}
-        return cls((torch.nn.Parameter, *found.values()), state, is_final=False)
+        strings = state.key.strings() | arguments.key.strings()
+        return cls((torch.nn.Parameter, *found.values()), strings, state, is_final=False)
 
     @classmethod
     def of(cls, footprint: Footprint, state: Snapshot) -> "Environment":
-        self = cls(footprint.seeds, state, is_final=True)
+        self = cls(footprint.seeds, footprint.strings, state, is_final=True)
         self._settings += footprint.settings
         self._codes = {id(each[0]): each for each in footprint.codes}
         for running, space in footprint.codes:
@@ -87,8 +92,8 @@ class Environment(Snapshot):
     def footprint(self, asked_for_gradients: bool) -> Footprint:
         codes = tuple(self._codes.values())
         parts = (*self._seeds, *(part for each in codes for part in each), *self._settings)
-        key = Key((*map(Identity, parts), asked_for_gradients))
-        return Footprint(self._seeds, codes, tuple(self._settings), asked_for_gradients, key)
+        key = Key((*map(Identity, parts), self._strings, asked_for_gradients))
+        return Footprint(self._seeds, codes, tuple(self._settings), self._strings, asked_for_gradients, key)
 
     def values(self) -> Hashable:
         """Equal whenever the code would read the same. Holds for as long as the watch is unchanged."""
@@ -119,6 +124,8 @@ class Environment(Snapshot):
 
     def _read_for(self, running: CodeType, space: dict[str, Any]) -> None:
         names = code.names_in(running)
+        if "getattr" in names.globals:
+            names = names._replace(mentioned=names.mentioned | self._strings)
         self._mentioned |= names.mentioned
         if not purity.is_library(space.get("__name__")):
             self._by_users |= names.mentioned
@@ -192,6 +199,8 @@ class Environment(Snapshot):
         self._tokens.append(Identity(function))
         if id(function.__code__) in self._codes:
             self._add_function_state(path, function)
+        elif purity.trust_in(str(function.__globals__.get("__name__"))) in (Trust.PURE, Trust.PLUMBING):
+            self._add_wrapped(path, function)
         elif not self._is_final:
             self._waiting.setdefault(id(function.__code__), []).append(function)
         elif not self._by_users.isdisjoint(vars(function)):  # it is not called, but its attributes are read

@@ -1,6 +1,7 @@
 """Hashable descriptions of values, tensors and PyTorch's modes, from which guards are built."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ class Key:
     def __init__(self, tokens: Iterable[object]) -> None:
         self._tokens = tuple(tokens)
         self._hash = hash(self._tokens)
+
+    def strings(self) -> frozenset[str]:
+        """The values that are strings. Each follows its type."""
+        return frozenset(
+            value for kind, value in pairwise(self._tokens) if kind is str and type(value) is str
+        )
 
     def __hash__(self) -> int:
         return self._hash

@@ -338,15 +338,20 @@ class Snapshot:
     def _expand_function(self, path: str, function: FunctionType) -> None:
         if purity.is_library(function.__globals__.get("__name__")):
             self._tokens.append(Identity(function))
-            # A library's decorator may hold the user's function.
-            cells = ((name, cell.read()) for name, cell in _cells_of(function))
-            self._add_items(path, [(name, each) for name, each in cells if isinstance(each, FunctionType)])
+            self._add_wrapped(path, function)
             return
         names = code.names_in(function.__code__)
         self._attributes |= names.mentioned
         self._add_function_state(path, function)
         for name in names.globals:
             self._add_variable("", Variable(function.__globals__, name), name)
+
+    def _add_wrapped(self, path: str, function: FunctionType) -> None:
+        """A library's decorator may hold the user's function, or with `singledispatch` a table of them."""
+        cells = ((name, cell.read()) for name, cell in _cells_of(function))
+        self._add_items(path, [(name, each) for name, each in cells if isinstance(each, FunctionType)])
+        if "registry" in vars(function):
+            self._add(path, "registry", vars(function)["registry"])
 
     def _add_function_state(self, path: str, function: FunctionType) -> None:
         self._tokens.append(self.watch.add_variable(Variable(function, "__code__")))

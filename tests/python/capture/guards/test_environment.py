@@ -166,3 +166,18 @@ def test_the_shape_of_a_tensor_outside_the_module_is_guarded(monkeypatch):
     module(X)
     nn.Linear.table.resize_(3)
     assert_close(module(X), 3 * X)
+
+
+def test_a_function_that_is_looked_up_by_a_computed_name_is_guarded(monkeypatch):
+    module = stretto.compile(Function(lambda x, name: getattr(functional, name)(x)), strict=True)
+    module(X, "gelu")
+    monkeypatch.setattr(functional, "gelu", torch.tanh)
+    assert_close(module(X, "gelu"), X.tanh())
+
+
+def test_a_function_that_is_registered_later_is_dispatched_to():
+    convert = functools.singledispatch(lambda x: x)
+    module = stretto.compile(Function(lambda x: convert(x) + 1), strict=True)
+    module(X)
+    convert.register(torch.Tensor, lambda x: -x)
+    assert_close(module(X), 1 - X)
