@@ -14,8 +14,6 @@ from stretto.capture.trace import thread_state
 class Entry(graph_breaks.Entry):
     """Lies where `nn.Module.__call__` looks first, so it sees the calls that no longer reach the wrapper."""
 
-    __slots__ = ("wrapper",)
-
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
 

@@ -108,10 +108,6 @@ class CompiledForward(graph_breaks.Wrapper):
     def copy_for(self, module: nn.Module) -> "CompiledForward":
         return CompiledForward(module, self._foreign, self.options, copy.copy(self.stats), self.scope)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "CompiledForward":
-        """Like any bound method, it stays bound to its module."""
-        return self
-
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
@@ -119,9 +115,12 @@ class CompiledForward(graph_breaks.Wrapper):
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
         """TorchScript and `inspect` read the source of a method, and of nothing that only wraps one."""
-        return MethodType if self.replaced is None else type(self)
+        is_for_dynamo = torch._guards.CompileContext.try_get() is not None  # which has to see this class
+        return MethodType if self.replaced is None and not is_for_dynamo else type(self)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__get__":  # not on the class, which Dynamo 2.11 would take for a descriptor
+            return lambda *_: self  # like any bound method, it stays bound to its module
         if name in _FUNCTION_ATTRIBUTES:
             return getattr(self.__wrapped__, name)
         raise AttributeError(f"a compiled forward has no attribute {name!r}")

@@ -54,6 +54,8 @@ _TRUST = {
             transformers.utils.import_utils transformers.utils.logging
             torch._dynamo.convert_frame torch._subclasses torch.utils.hooks
         """,
+        # Their first use registers operators, which must not be stopped half way.
+        Trust.IMPURE: "torch._functorch.vmap torch._functorch.predispatch",
     }.items()
     for name in names.split()
 }

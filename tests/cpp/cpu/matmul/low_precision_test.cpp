@@ -51,10 +51,12 @@ INSTANTIATE_TEST_SUITE_P(On, LowPrecision, ::testing::ValuesIn(machines()), mach
 
 // The other tests expect whichever kernels were found, so they would pass if none were.
 TEST_P(LowPrecision, EveryKernelThatTheProcessorCanRunIsFound) {
-  const auto& [name, isa, emulated] = GetParam();
+  const Machine& machine = GetParam();
   const CpuFeatures& cpu = cpu_features();
-  const auto imitates = [&](const char* feature) { return name.find(feature) != std::string::npos; };
-  const auto has = [&](const char* on, bool feature) { return emulated.empty() && isa == on && feature; };
+  const auto imitates = [&](const char* feature) { return machine.name.find(feature) != std::string::npos; };
+  const auto has = [&](const char* on, bool feature) {
+    return machine.emulated.empty() && machine.isa == on && feature;
+  };
   const bool vnni = imitates("vnni") || has("avx512", cpu.avx512_vnni) || has("avx2", cpu.avx_vnni);
   if (imitates("bf16") || imitates("amx") || has("avx512", cpu.avx512_bf16 && cpu.amd)) {
     EXPECT_NE(kernels_.bfloat16, nullptr);
