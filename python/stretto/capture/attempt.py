@@ -4,6 +4,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -118,17 +119,19 @@ def _evict(fakes: Sequence[weakref.ref[torch.Tensor]], snapshots: Sequence[Snaps
             return False
         gc.collect(generation)
     survivors = {id(fake()) for fake in fakes if fake() is not None}
-    for snapshot in snapshots if survivors else ():
+    if not survivors:
+        return False
+    for snapshot in snapshots:
         for cache in snapshot.objects:
             if type(cache) is functools._lru_cache_wrapper and _holds(cache, survivors):
                 cache.cache_clear()
         for change in list(snapshot.watch.changes()):
             if _holds(vars(change.holder) if isinstance(change.holder, type) else change.holder, survivors):
                 change.undo()
-    for fake in fakes if survivors else ():
+    for fake in fakes:
         if (tensor := fake()) is not None:
             unmask(tensor)
-    return bool(survivors)
+    return True
 
 
 def _holds(holder: object, ids: set[int]) -> bool:
@@ -137,5 +140,5 @@ def _holds(holder: object, ids: set[int]) -> bool:
         level = gc.get_referents(*level)
         if any(id(item) in ids for item in level):
             return True
-        level = [item for item in level if not callable(item) and not isinstance(item, type(gc))]
+        level = [item for item in level if not callable(item) and not isinstance(item, ModuleType)]
     return False

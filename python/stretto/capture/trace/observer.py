@@ -57,10 +57,10 @@ class Observer:
                 if frame is ignored and event == "return":
                     ignored = None
             elif event == "call":
+                if frame.f_code is _MODULE_SETATTR:  # first, so that one which is stopped counts as no write
+                    self._on_assignment(frame)
                 if (trusts.get(id(frame.f_code)) or self._meet(frame)) is Trust.IGNORED:
                     ignored = frame
-                elif frame.f_code is _MODULE_SETATTR:
-                    self._on_assignment(frame)
             elif event == "c_call" and trusts.get(id(frame.f_code)) in (Trust.GUARDED, Trust.PURE):
                 self._on_builtin(called)
 
@@ -90,8 +90,6 @@ class Observer:
             trust = Trust.PURE
         if trust is Trust.IMPURE:
             raise self._stop(f"it calls {home}.{running.co_name}, which has to run on every call")
-        if running is _MODULE_SETATTR:
-            self._on_assignment(frame)
         self._trusts[id(running)] = trust
         self._codes.append(running)
         if trust is Trust.GUARDED:

@@ -7,28 +7,21 @@ from stretto.base.errors import CommandError
 from stretto.bench.attention.sections import SECTIONS, measure, render
 from stretto.cli import arguments
 from stretto.cli.bench import output
+from stretto.cli.bench.options import add_quick, add_turns
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.description = "Times the attention backends on real models' shapes, with seeded inputs."
     parser.set_defaults(run=run)
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--sections",
         type=arguments.list_of(tuple(SECTIONS)),
         default=tuple(SECTIONS),
         metavar="LIST",
         help=f"what to measure (default: all); of {', '.join(SECTIONS)}",
     )
-    add("--threads", type=arguments.integer(1, 1024), metavar="N", help="for all rivals (default: PyTorch's)")
-    add(
-        "--rounds",
-        type=arguments.integer(1, 100),
-        default=3,
-        metavar="N",
-        help="how many times the rivals take turns (default: %(default)s)",
-    )
-    add("--quick", action="store_true", help="tiny shapes: shows that all runs, and nothing of its speed")
+    add_turns(parser, rounds=3)
+    add_quick(parser)
     output.add_argument(parser)
 
 

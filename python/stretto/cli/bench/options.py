@@ -15,6 +15,24 @@ def add_isa(parser: ArgumentParser) -> None:
     )
 
 
+def add_turns(parser: ArgumentParser, rounds: int) -> None:
+    add = parser.add_argument
+    add("--threads", type=arguments.integer(1, 1024), metavar="N", help="for all rivals (default: PyTorch's)")
+    add(
+        "--rounds",
+        type=arguments.integer(1, 100),
+        default=rounds,
+        metavar="N",
+        help="how many times the rivals take turns (default: %(default)s)",
+    )
+
+
+def add_quick(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--quick", action="store_true", help="tiny shapes: shows that all runs, and nothing of its speed"
+    )
+
+
 def _models(text: str) -> tuple[str, ...]:
     return (
         ALL_MODELS
@@ -24,22 +42,14 @@ def _models(text: str) -> tuple[str, ...]:
 
 
 def add_survey(parser: ArgumentParser, models: tuple[str, ...]) -> None:
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--models",
         type=_models,
         default=models,
         metavar="LIST",
         help=f"presets of stretto bench, or all of today's (default: {', '.join(models)})",
     )
-    add("--threads", type=arguments.integer(1, 1024), metavar="N", help="for all rivals (default: PyTorch's)")
-    add(
-        "--rounds",
-        type=arguments.integer(1, 100),
-        default=5,
-        metavar="N",
-        help="how many times the rivals take turns (default: %(default)s)",
-    )
+    add_turns(parser, rounds=5)
     add_isa(parser)
-    add("--quick", action="store_true", help="tiny shapes: shows that all runs, and nothing of its speed")
+    add_quick(parser)
     output.add_argument(parser)
