@@ -78,7 +78,7 @@ class Stats:
                     fallback.seconds += seconds
 
     def report(self, component: str, scope: str = "") -> Report:
-        """`scope` is where the owner of this stats lies within the component."""
+        """`scope` is where the owner of these statistics lies within the component."""
         outer = join_scopes(join_scopes(component, scope), self._scope)
         with self._lock:
             return Report(

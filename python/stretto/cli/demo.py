@@ -122,7 +122,9 @@ def run(options: Namespace) -> None:
 
     pipe, settings = _load(options.model)
     steps, threads = settings["num_inference_steps"], torch.get_num_threads()
-    print(f"Drawing {PROMPT!r} in {steps} steps on {threads} threads with api.compile(pipe)...", flush=True)
+    print(
+        f"Drawing {PROMPT!r} in {steps} steps on {threads} threads with stretto.compile(pipe)...", flush=True
+    )
     first_step = _FirstCall(getattr(pipe, "transformer", None) or pipe.unet)
     clock = _Clock()
     api.compile(pipe)

@@ -17,7 +17,7 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 
 
 class _Account:
-    """The all_stats of one module or function that was passed to `torch.compile`."""
+    """The statistics of one module or function that was passed to `torch.compile`."""
 
     def __init__(self, owner: Any) -> None:
         is_module = isinstance(owner, nn.Module)
