@@ -74,7 +74,7 @@ _IMPURE_NAMES = _words(
     fromfile tofile dump is_inference
     """
 )
-_PURE_IN_SYS = _words("exc_info intern getrecursionlimit _getframe _getframemodulename")
+_PURE_IN_SYS = _words("exc_info exception intern getrecursionlimit _getframe _getframemodulename")
 _OPERATOR_MODULES = _words("torch._C._nn torch._C._fft torch._C._linalg torch._C._special torch._C._nested")
 _TORCH_VALUES = (torch.Tensor, torch.Size, torch.device, torch.dtype, torch.autograd.Function)
 # Those that set a mode do so for a `with` block, and the recorder checks that the block has ended.

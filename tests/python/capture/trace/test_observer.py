@@ -12,7 +12,7 @@ import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -308,3 +308,16 @@ def test_a_helpers_write_to_what_it_is_passed_happens_once_though_other_threads_
     with meanwhile(int, count.__code__):
         module(X)
     assert totals == [1]
+
+
+def test_an_exit_stack_is_recorded():
+    """Its exit asks for the current exception, by a call that differs between versions of Python."""
+
+    def stacked(x):
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            return x * 2
+
+    module = stretto.compile(Function(stacked))
+    assert torch.equal(module(X), X * 2)
+    assert_recorded_whole(module)
