@@ -58,6 +58,18 @@ def test_a_norm_finds_no_rounding_to_magnify_in_outputs_that_see_only_padding(se
     check(seed)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_short_reduction_is_held_as_precisely_as_its_operand(reduce, dtype):
+    class Centre(torch.nn.Module):
+        def forward(self, x):
+            x = x + x.tanh() * x
+            return x - reduce(x, -1, keepdim=True)
+
+    module = stretto.compile(Centre(), strict=True)
+    assert not module(torch.randn(5, 7, 1).to(dtype)).any()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(1000, 5000, 200))
 def test_many_random_modules_match_eager(first):

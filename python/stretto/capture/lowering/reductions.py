@@ -55,9 +55,18 @@ def reduce(
     else:
         wide = dtype if is_integral(dtype) else torch.promote_types(dtype, torch.float32)
         result = combine(g, "add", [g.slice(rows, len(outer), i, 1) for i in range(count)], wide)
+        # Not a cast: that would round a half type, and x - x.mean() would be left with x's rounding error.
         if kind == "mean":
-            result = emit(g, ("div", result, count), [result], Spec(result.shape, wide), lambda t: t / count)
-    return g.reshape(g.cast(result, dtype), call.result.shape)
+            result = emit(
+                g,
+                ("div", result, count),
+                [result],
+                Spec(result.shape, dtype),
+                lambda t: (t / count).to(dtype),
+            )
+        elif wide != dtype:
+            result = emit(g, result, [result], Spec(result.shape, dtype), lambda t: t.to(dtype))
+    return g.reshape(result, call.result.shape)
 
 
 def _arithmetic(kind: str) -> Callable[..., Value]:
