@@ -6,6 +6,7 @@ import os
 import re
 from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, HelpFormatter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -158,6 +159,8 @@ def output_file(*suffixes: str) -> Callable[[str], Path]:
         if suffixes and path.suffix.lower() not in suffixes:
             _refuse(f"a name that ends in {' or '.join(suffixes)}", text)
         try:
+            with suppress(FileNotFoundError):
+                path.stat()  # exists() hides a name that is too long
             if path.is_dir() or text.endswith(os.sep):
                 _refuse("a file, not a folder", text)
             if path.exists() and not os.access(path, os.W_OK):

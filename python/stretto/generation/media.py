@@ -171,9 +171,10 @@ def read_parameters(flag: str, source: Source) -> str | None:
         import av
 
         try:
-            with source.open("rb") as stream, av.open(stream, "r", "mp4", metadata_errors="replace") as video:
-                return video.metadata.get("comment")
-        except (OSError, av.FFmpegError) as error:
+            with source.open("rb") as stream, av.open(stream, "r", "mp4") as video:
+                # PyAV 19 turns bytes that are not UTF-8 into surrogates, which no tokenizer takes.
+                return video.metadata.get("comment", "").encode().decode() or None
+        except (OSError, UnicodeError, av.FFmpegError) as error:
             raise _refusal(flag, source, "a picture or a video", one_line(error)) from error
     with _opened(flag, source, MAX_PIXELS) as file:
         # First, since it also reads the text that follows a PNG's pixels.
@@ -231,9 +232,9 @@ def _write_mp4(frames: Sequence[Image.Image], file: io.BytesIO, fps: int, parame
         if parameters is not None:
             container.metadata["comment"] = parameters
         stream = container.add_stream("libx264", rate=fps, options=dict(_X264))
-        stream.width, stream.height = frames[0].size
-        stream.pix_fmt = "yuv420p"
-        stream.codec_context.colorspace = _BT601
+        codec = stream.codec_context
+        codec.width, codec.height = frames[0].size
+        codec.pix_fmt, codec.colorspace = "yuv420p", _BT601
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

@@ -59,6 +59,13 @@ def test_every_format_carries_the_settings_unless_they_are_left_out(name, fps):
         metadata.read("--like", media.save(FRAMES, Path(name), fps))
 
 
+def test_a_video_whose_text_is_not_utf8_is_refused():
+    data = media.encode(FRAMES, ".mp4", 8, parameters=metadata.describe(FULL))
+    Path("a.mp4").write_bytes(data.replace(b"blur", b"bl\xe9r"))
+    with pytest.raises(UsageError, match=r"--like: .*'utf-8' codec"):
+        metadata.read("--like", Path("a.mp4"))
+
+
 def test_the_text_has_automatic1111s_form():
     made = Settings("a fox", "blur", 20, "euler-a", "karras", None, 7.0, 1, (512, 768), loras=[("ink.pt", 1)])
     assert metadata.describe(made) == (

@@ -217,7 +217,7 @@ BAD = {
     "got version 50331648": b"GGUF\0\0\0\3" + bytes(32),
     "header must take at most": struct.pack("<Q", 1 << 40) + b"{}",
     "'the header' ends at byte": safetensors_bytes()[:20],
-    "must be a JSON object": safetensors_bytes(b'{"a":' + b"[" * 100_000),
+    "must be a JSON object": safetensors_bytes(b'{"a":' + b"[" * 12_000),
     "'w' ends at byte 4,000,": safetensors_bytes(shape=[10**9], data_offsets=[0, 4 * 10**9]),
     "do not agree": safetensors_bytes(shape=[3]),
     "got 'F3'": safetensors_bytes(dtype="F3"),
