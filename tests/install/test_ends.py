@@ -22,6 +22,7 @@ TESTS = [
     "generation/test_media.py",
     "generation/test_metadata.py",
     "loading",
+    "platforms/test_streams.py",
     "cli/test_generate.py",
     "attention/for_transformers/test_interface.py",
     "attention/override/test_pipelines.py",

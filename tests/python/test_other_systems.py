@@ -17,6 +17,7 @@ LIKE_WINDOWS = """
 import importlib, mmap, os, pkgutil, signal, socket, sys
 import diffusers, peft, torch, transformers, uvicorn
 from diffusers import StableDiffusionPipeline
+from multiprocessing import resource_tracker
 
 for module, names in {
     os: "fork register_at_fork sched_getaffinity sched_setaffinity getuid killpg chown O_NONBLOCK O_CLOEXEC",
@@ -29,6 +30,7 @@ for module, names in {
 sys.modules.update(unix := dict.fromkeys(["fcntl", "resource", "pwd", "termios"]))
 sys.modules["ray"] = None  # which has its own code for each system
 sys.platform = "elsewhere"
+resource_tracker._HAVE_SIGMASK = False  # which it noted on import
 
 import stretto
 from stretto.cli import main

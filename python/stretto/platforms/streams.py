@@ -216,8 +216,16 @@ def _finish_after_threads() -> None:
     _finish()
 
 
+def _finish_in_child() -> None:
+    """A child runs its finalizers after joining its threads, but before that in older Pythons."""
+    if threading.main_thread().is_alive():
+        threading.Thread(target=_finish_after_threads, daemon=False).start()
+    else:
+        _finish()
+
+
 def _watch_process() -> None:
-    """A forked child of multiprocessing runs no exit handlers. It runs finalizers, then joins its threads."""
+    """A forked child of multiprocessing runs none of its parent's exit handlers, only its own finalizers."""
     multiprocessing = sys.modules.get("multiprocessing.process")
     if multiprocessing and getattr(multiprocessing, "parent_process", lambda: None)():
         _add_finalizer(os.getpid())
@@ -227,7 +235,7 @@ def _watch_process() -> None:
 def _add_finalizer(pid: int) -> None:
     from multiprocessing.util import Finalize
 
-    Finalize(None, threading.Thread(target=_finish_after_threads, daemon=False).start, exitpriority=0)
+    Finalize(None, _finish_in_child, exitpriority=0)
 
 
 atexit.register(_finish)
