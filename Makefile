@@ -11,7 +11,7 @@ CXX_SOURCES = $(shell find include src bindings tests/cpp examples -name '*.h' -
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DSTRETTO_TESTS=ON -DSTRETTO_WERROR=ON
 ARM := --toolchain cmake/aarch64-linux-gnu.cmake
 
-.PHONY: build cuda-packages dist demo test test-devices test-gpu gpu-kit test-ep test-portable test-arm test-cross test-asan test-tsan \
+.PHONY: build cuda-packages dist demo test test-commands test-devices test-gpu gpu-kit test-ep test-portable test-arm test-cross test-asan test-tsan \
     test-docs test-serve test-install test-full build-arm build-asan build-tsan lint lint-python lint-cpp format clean
 
 # Installs the package in editable form; after a change to the C++, it rebuilds what is needed.
@@ -45,11 +45,15 @@ dist: cuda-packages
 demo: build
 	$(BIN)/python -m stretto.cli.demo $(if $(MODEL),--model "$$MODEL")
 
-test test-devices test-gpu test-ep test-docs test-serve test-install lint-python format test-full: EXTRAS = dev
-test test-devices test-ep test-docs test-serve test-install test-full: CXX_TESTS = ON
+test test-commands test-devices test-gpu test-ep test-docs test-serve test-install lint-python format test-full: EXTRAS = dev
+test test-commands test-devices test-ep test-docs test-serve test-install test-full: CXX_TESTS = ON
+COMMAND_TESTS = $(addprefix tests/python/,bench cli generation loading scripts server test_examples.py test_ray.py)
 test: build
 	$(BIN)/ctest --test-dir build/python --output-on-failure --parallel $(JOBS)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(addprefix --ignore ,$(COMMAND_TESTS))
+
+test-commands: build
+	$(BIN)/pytest -q $(COMMAND_TESTS)
 
 # On a pretend accelerator, and with CUDA against the emulation and the stand-ins.
 DEVICE_TESTS = $(BIN)/pytest -q tests/python/devices
@@ -122,7 +126,7 @@ test-install: build dist
 	$(BIN)/pytest -q tests/install
 
 # Adds full-size models, pretrained ones, which it downloads, and the ends of the supported versions.
-test-full: test test-devices test-ep test-docs test-serve test-install test-portable test-arm test-cross test-asan test-tsan
+test-full: test test-commands test-devices test-ep test-docs test-serve test-install test-portable test-arm test-cross test-asan test-tsan
 	$(BIN)/pytest -q -m slow tests/install
 	$(BIN)/pytest -q -m 'slow and not device'
 	$(DEVICE_TESTS) -m 'device and slow'
